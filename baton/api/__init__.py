@@ -1,0 +1,1 @@
+"""HTTP and text: OpenAI's schema, chat templates, tokenising, detokenising and stops."""

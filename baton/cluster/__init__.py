@@ -1,0 +1,1 @@
+"""Membership in etcd, and gRPC channels between members."""

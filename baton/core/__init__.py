@@ -1,0 +1,1 @@
+"""Settings, requests, steps and errors: the words that every other package shares."""

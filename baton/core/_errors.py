@@ -1,0 +1,19 @@
+"""Errors whose messages are written for users."""
+
+
+class BatonError(Exception):
+    """Its message names the cause and, where there is one, the fix."""
+
+
+class StartupError(BatonError):
+    """A setting, a model or the machine keeps a command from starting."""
+
+
+class RequestError(BatonError):
+    """One request fails. `status` is its HTTP status, and `param` the field at fault."""
+
+    def __init__(self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code

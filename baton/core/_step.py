@@ -1,0 +1,88 @@
+"""One forward pass as plain data: what a scheduler hands to an engine, and what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to draw a token. A draw depends only on this, the logits, the choice index and the position."""
+
+    temperature: float = 1.0  # 0 is greedy.
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token.
+    seed: int = 0  # Unsigned, 64 bits.
+    presence_penalty: float = 0.0  # Over the output so far.
+    frequency_penalty: float = 0.0  # Over the output so far.
+    repetition_penalty: float = 1.0  # Over the prompt and the output.
+    wants_logprob: bool = False
+
+
+@dataclass(slots=True)
+class Slice:
+    """One sequence's share of a step: compute `tokens[start:stop]` on top of the KV of `tokens[:start]`.
+
+    The lists belong to the sequence. Nobody changes them until the step has ended.
+    """
+
+    tokens: list[int]
+    start: int
+    stop: int
+    blocks: list[int]
+    prompt_len: int
+    sampling: Sampling
+    choices: Sequence[int]  # One token is drawn at position `stop` for each. Empty in the middle of a prompt.
+
+
+class Sample(NamedTuple):
+    token: int
+    logprob: float = 0.0  # Of the model's own distribution, and only with `Sampling.wants_logprob`.
+
+
+@dataclass(frozen=True, slots=True)
+class KVShape:
+    """The KV of one token: a key and a value for each layer and KV head."""
+
+    layers: int
+    heads: int
+    head_dim: int
+    item_bytes: int
+
+    @property
+    def layer_bytes(self) -> int:
+        return 2 * self.heads * self.head_dim * self.item_bytes
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layers * self.layer_bytes
+
+
+class KVStore(Protocol):
+    """A paged KV cache, seen from outside. It may be used while a step runs, on blocks that the step does not write.
+
+    Bytes are laid out as [layer, key or value, token, head, head_dim], whatever the block size or kernel.
+    `tokens` counts from the start of the sequence whose block table is `blocks`.
+    """
+
+    @property
+    def shape(self) -> KVShape: ...
+
+    def read(self, blocks: Sequence[int], tokens: range, layers: range) -> memoryview: ...
+
+    def write(self, blocks: Sequence[int], tokens: range, layers: range, data: memoryview) -> None: ...
+
+    def copy_block(self, source: int, target: int) -> None: ...
+
+
+class StepRunner(Protocol):
+    """An engine, seen from a node."""
+
+    @property
+    def kernel(self) -> str: ...
+
+    @property
+    def cache(self) -> KVStore: ...
+
+    def run(self, slices: Sequence[Slice]) -> list[list[Sample]]:
+        """Return, for each slice, a sample for each of its choices."""

@@ -1,0 +1,1 @@
+"""The model, its paged KV cache, the kernels and the sampler."""

@@ -1,0 +1,1 @@
+"""Dispatches requests to nodes, and owns each request to its end."""

@@ -1,0 +1,1 @@
+"""Grants blocks, receives KV, and decodes."""

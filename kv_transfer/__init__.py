@@ -1,0 +1,1 @@
+"""Moves KV from a prefill node to a decode node, as raw frames over gRPC."""
