@@ -1,0 +1,100 @@
+"""Tiny random checkpoints, and transformers in float32 as the reference for their tokens."""
+
+import functools
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+
+NEAR_TIE = 1e-4
+
+# One (position, gap) for each divergence that `assert_same_tokens` has excused in this process.
+excused_near_ties = []
+
+_CONFIGS = {"llama": "LlamaConfig", "qwen2": "Qwen2Config", "qwen3": "Qwen3Config"}
+_TINY = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny_checkpoint(folder, family="llama", seed=0, *, stored_as=torch.float32, max_shard_size="1GB", **overrides):
+    """Write a random checkpoint into `folder`. `overrides` go to the family's transformers config."""
+    config = getattr(transformers, _CONFIGS[family])(**(_TINY | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.ndim == 2:
+                # Above unit gain, attention is sharp and the layers outweigh the last token's own embedding. With
+                # transformers' small initial weights, a model repeats one token whatever its KV holds.
+                parameter.copy_(noise * 1.5 / parameter.shape[1] ** 0.5)
+            else:
+                parameter.copy_(0.2 * noise + ("norm" in name))
+    transformers.logging.disable_progress_bar()
+    model.to(stored_as).save_pretrained(folder, max_shard_size=max_shard_size)
+    return Path(folder)
+
+
+def reference_model(source):
+    """The float32 transformers model in the folder `source`, or `source` itself if it is a model already."""
+    if isinstance(source, torch.nn.Module):
+        return source
+    folder = Path(source)
+    return _load(folder, (folder / "config.json").stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=2)
+def _load(folder, _written_ns):
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def reference_logits(source, tokens):
+    """[len(tokens), vocab]: row i scores the token that follows `tokens[: i + 1]`."""
+    return reference_model(source)(torch.tensor([list(tokens)])).logits[0]
+
+
+@torch.inference_mode()
+def reference_greedy(source, prompt, count):
+    """The `count` greedy tokens after `prompt`. EOS does not end them."""
+    model = reference_model(source)
+    output, pending, cache = [], list(prompt), None
+    for _ in range(count):
+        result = model(torch.tensor([pending]), past_key_values=cache, use_cache=True, logits_to_keep=1)
+        pending, cache = [int(result.logits[0, -1].argmax())], result.past_key_values
+        output += pending
+    return output
+
+
+def assert_same_tokens(source, prompt, actual, expected=None):
+    """Assert that `actual` equals `expected`, by default as many of the reference's greedy tokens.
+
+    Batch shape changes rounding, so a first divergence is excused if the reference scores the two tokens within
+    NEAR_TIE. It is counted in `excused_near_ties` and in pytest's warnings. Return the number excused, 0 or 1.
+    """
+    actual = list(actual)
+    assert actual or expected is not None, "there are no tokens to compare"
+    expected = reference_greedy(source, prompt, len(actual)) if expected is None else list(expected)
+    assert len(actual) == len(expected), f"{len(actual)} tokens, not {len(expected)}: {actual} != {expected}"
+    if actual == expected:
+        return 0
+    position = next(index for index in range(len(actual)) if actual[index] != expected[index])
+    logits = reference_logits(source, [*prompt, *expected[:position]])[-1]
+    gap = abs(float(logits[expected[position]] - logits[actual[position]]))
+    assert gap < NEAR_TIE, f"output token {position} differs, by {gap:.3g} in logits: {actual} != {expected}"
+    excused_near_ties.append((position, gap))
+    warnings.warn(f"excused a near-tie of {gap:.3g} at output token {position}", stacklevel=2)
+    return 1
