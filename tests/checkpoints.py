@@ -1,6 +1,7 @@
 """Tiny random checkpoints, and transformers in float32 as the reference for their tokens."""
 
 import functools
+import inspect
 import warnings
 from pathlib import Path
 
@@ -71,10 +72,12 @@ def reference_logits(source, tokens):
 def reference_greedy(source, prompt, count):
     """The `count` greedy tokens after `prompt`. EOS does not end them."""
     model = reference_model(source)
+    # transformers renamed this argument in the course of version 5.
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     output, pending, cache = [], list(prompt), None
     for _ in range(count):
-        result = model(torch.tensor([pending]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-        pending, cache = [int(result.logits[0, -1].argmax())], result.past_key_values
+        result = model(torch.tensor([pending]), use_cache=True, logits_to_keep=1, **{keyword: cache})
+        pending, cache = [int(result.logits[0, -1].argmax())], getattr(result, keyword)
         output += pending
     return output
 

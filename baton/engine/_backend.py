@@ -1,0 +1,52 @@
+"""The operations that the model is written in. Activations are float32 tensors with one row for each token."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from baton.engine._batch import Batch
+
+
+class Linear(Protocol):
+    """A projection, which owns its weights in whatever form suits it."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[rows, inputs] to [rows, outputs]."""
+
+
+class Table(Linear, Protocol):
+    """A projection whose rows can be read back, so that tied embeddings are held once."""
+
+    def lookup(self, rows: Tensor) -> Tensor: ...
+
+
+class HeadNorms(NamedTuple):
+    """The weights of Qwen3's RMSNorm over each query head and each key head."""
+
+    query: Tensor
+    key: Tensor
+
+
+class Attention(Protocol):
+    """Attention for one batch."""
+
+    def __call__(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
+        """Apply RoPE, write the keys and values to the cache, and attend. `qkv` may be overwritten.
+
+        [rows, (heads + 2 * kv_heads) * head_dim] to [rows, heads * head_dim].
+        """
+
+
+class Backend(Protocol):
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """`weight` is [outputs, inputs] and may be a view of a file, so the result keeps a copy."""
+
+    def table(self, weight: Tensor) -> Table: ...
+
+    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor) -> Tensor:
+        """Add `delta` to the residual stream in place, and return the stream's RMSNorm."""
+
+    def swiglu(self, gate_up: Tensor) -> Tensor: ...
+
+    def attention(self, batch: Batch, cos: Tensor, sin: Tensor) -> Attention:
+        """Prepare what every layer of a step shares. `cos` and `sin` are [rows, head_dim / 2]."""

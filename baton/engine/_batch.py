@@ -1,0 +1,57 @@
+"""A step's slices laid end to end, one row for each token to compute."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.core._step import Slice
+
+
+class Span(NamedTuple):
+    """Consecutive rows that hold consecutive tokens of one sequence. The kernels read these four fields, in order."""
+
+    row: int
+    length: int
+    position: int
+    table: int  # Where the sequence's block table starts in `Batch.blocks`.
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    tokens: Tensor
+    positions: Tensor
+    blocks: Tensor
+    spans: list[Span]
+    drawing_rows: Tensor  # The last row of each slice that has choices.
+
+    @classmethod
+    def of(cls, slices: Sequence[Slice], block_size: int, num_blocks: int, device: torch.device) -> "Batch":
+        """Raise ValueError for a slice that would take a kernel outside its tokens or the pool."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        blocks: list[int] = []
+        spans = []
+        drawing_rows = []
+        for piece in slices:
+            needed = -(-piece.stop // block_size)
+            if not 0 <= piece.start < piece.stop <= len(piece.tokens) or len(piece.blocks) < needed:
+                raise ValueError(
+                    f"cannot compute tokens {piece.start} to {piece.stop} of a sequence "
+                    f"with {len(piece.tokens)} tokens and {len(piece.blocks)} blocks"
+                )
+            spans.append(Span(len(tokens), piece.stop - piece.start, piece.start, len(blocks)))
+            tokens += piece.tokens[piece.start : piece.stop]
+            positions += range(piece.start, piece.stop)
+            blocks += piece.blocks[:needed]
+            if piece.choices:
+                drawing_rows.append(len(tokens) - 1)
+        if min(blocks) < 0 or max(blocks) >= num_blocks:
+            raise ValueError(f"a block table points outside the pool of {num_blocks} blocks")
+
+        def tensor(values: list[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int64, device=device)
+
+        return cls(tensor(tokens), tensor(positions), tensor(blocks), spans, tensor(drawing_rows))

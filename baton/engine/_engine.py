@@ -1,0 +1,102 @@
+"""One copy of the model with its KV cache: slices go in, and samples come out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from baton.core._errors import StartupError
+from baton.core._model_spec import ModelSpec
+from baton.core._step import Sample, Slice
+from baton.engine._backend import Backend
+from baton.engine._batch import Batch
+from baton.engine._cache import PagedCache
+from baton.engine._hardware import cpu_kernels, fastest_dtype, gpu_memory_bytes
+from baton.engine._model import Model
+from baton.engine._sampler import sample
+from baton.engine._torch_backend import TorchBackend
+from baton.engine._weights import Checkpoint, DummyWeights
+
+
+class Engine:
+    """A `StepRunner`. Build it on the thread that will run it, since torch's thread count belongs to a thread."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        dtype: str,
+        device: str,
+        kernel: str,
+        block_size: int,
+        num_blocks: int,
+        max_model_len: int,
+        threads: int,
+        dummy_seed: int | None = None,
+    ) -> None:
+        self.spec = spec = ModelSpec.read(folder)
+        self._device = _find_device(device)
+        self.kernel = _choose_kernel(kernel, self._device)
+        self._max_model_len = max_model_len
+        torch.set_num_threads(threads)
+        weights = Checkpoint(folder) if dummy_seed is None else DummyWeights(spec, dummy_seed)
+        shape = spec.kv_shape(dtype)
+        try:
+            self.cache = PagedCache(shape, block_size, num_blocks, self._device)
+            self._model = Model(spec, weights, self._backend(dtype, threads), self._device)
+        except (OSError, OverflowError, MemoryError, torch.OutOfMemoryError) as error:
+            pool_gib = num_blocks * block_size * shape.token_bytes / 2**30
+            raise StartupError(
+                f"The weights and a KV pool of {pool_gib:.1f} GiB do not fit in the memory of {device}: {error}. "
+                "Use a smaller pool, fewer nodes or a smaller model."
+            ) from error
+
+    def run(self, slices: Sequence[Slice]) -> list[list[Sample]]:
+        """Return, for each slice, a sample for each of its choices."""
+        rows = iter(self.logits(slices).numpy())
+        return [sample(next(rows), piece) if piece.choices else [] for piece in slices]
+
+    @torch.no_grad()
+    def logits(self, slices: Sequence[Slice]) -> torch.Tensor:
+        """Compute the slices, and return a row of logits, on the CPU, for each one that has choices."""
+        if not slices:
+            return torch.empty(0, self.spec.vocab_size)
+        if max(piece.stop for piece in slices) > self._max_model_len:
+            raise ValueError(f"a sequence is longer than the limit of {self._max_model_len} tokens")
+        batch = Batch.of(slices, self.cache.block_size, self.cache.num_blocks, self._device)
+        if batch.tokens.min() < 0 or batch.tokens.max() >= self.spec.vocab_size:
+            raise ValueError(f"a token lies outside the vocabulary of {self.spec.vocab_size}")
+        return self._model.logits(batch).cpu()
+
+    def _backend(self, dtype: str, threads: int) -> Backend:
+        in_hardware = dtype == fastest_dtype(self._device.type) == "bfloat16"
+        if self._device.type == "cpu":
+            # torch may be built without oneDNN, or be told to use fewer instructions than the processor has.
+            in_hardware = in_hardware and torch.backends.mkldnn.is_available()
+            in_hardware = in_hardware and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        matmul_dtype = torch.bfloat16 if in_hardware else torch.float32
+        if self.kernel == "torch":
+            return TorchBackend(self.spec, self.cache, matmul_dtype)
+        # Imported late, because the extension may not be built.
+        from baton.engine._native_backend import NativeBackend
+
+        return NativeBackend(self.spec, self.cache, matmul_dtype, self.kernel, threads)
+
+
+def _find_device(name: str) -> torch.device:
+    usable = ["cpu"] if name == "cpu" else ["cpu", *(f"cuda:{index}" for index in range(len(gpu_memory_bytes())))]
+    if name not in usable:
+        raise StartupError(f"torch cannot use the device {name!r} on this machine. Use one of: {', '.join(usable)}.")
+    return torch.device(name)
+
+
+def _choose_kernel(wanted: str, device: torch.device) -> str:
+    usable = [*(cpu_kernels() if device.type == "cpu" else []), "torch"]
+    if wanted == "auto":
+        return usable[0]
+    if wanted in usable:
+        return wanted
+    fix = f"Use one of: auto, {', '.join(usable)}."
+    if device.type == "cpu" and not cpu_kernels():
+        fix += " The compiled kernels are not built: install a C compiler, then install Baton again."
+    raise StartupError(f"The kernel {wanted!r} cannot run on this machine's {device}. {fix}")

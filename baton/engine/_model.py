@@ -1,0 +1,78 @@
+"""The decoder that Llama, Qwen2 and Qwen3 share."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton.core._model_spec import ModelSpec
+from baton.engine._backend import Backend, HeadNorms, Linear
+from baton.engine._batch import Batch
+from baton.engine._rope import Rope
+from baton.engine._weights import Weights
+
+
+@dataclass(frozen=True, slots=True)
+class _Layer:
+    attention_norm: Tensor
+    qkv: Linear
+    head_norms: HeadNorms | None
+    output: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+class Model:
+    def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend, device: torch.device) -> None:
+        self._backend = backend
+        self._rope = Rope(spec, device)
+        # The tables first: a tensor is in memory twice while it is packed, and these are the largest.
+        table_shape = (spec.vocab_size, spec.hidden_size)
+        self._embedding = backend.table(weights.read("model.embed_tokens.weight", *table_shape))
+        self._head = self._embedding
+        if not spec.tied_embeddings:
+            self._head = backend.table(weights.read("lm_head.weight", *table_shape))
+        self._norm = weights.read("model.norm.weight", spec.hidden_size).to(device, torch.float32, copy=True)
+        self._layers = [_load_layer(spec, weights, backend, device, index) for index in range(spec.layers)]
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Write the batch's KV, and return [drawing rows, vocab]."""
+        backend = self._backend
+        attend = backend.attention(batch, *self._rope(batch.positions))
+        stream = self._embedding.lookup(batch.tokens)  # [rows, hidden]
+        delta = None
+        for index, layer in enumerate(self._layers):
+            qkv = layer.qkv(backend.add_norm(stream, delta, layer.attention_norm))
+            attended = attend(index, qkv, layer.head_norms)
+            if layer is self._layers[-1]:
+                # All the KV is written, so only the rows that draw matter from here.
+                stream, attended = stream[batch.drawing_rows], attended[batch.drawing_rows]
+            gate_up = layer.gate_up(backend.add_norm(stream, layer.output(attended), layer.mlp_norm))
+            delta = layer.down(backend.swiglu(gate_up))
+        return self._head(backend.add_norm(stream, delta, self._norm))
+
+
+def _load_layer(spec: ModelSpec, weights: Weights, backend: Backend, device: torch.device, index: int) -> _Layer:
+    prefix = f"model.layers.{index}"
+
+    def norm(name: str, width: int) -> Tensor:
+        return weights.read(f"{prefix}.{name}.weight", width).to(device, torch.float32, copy=True)
+
+    def fused(module: str, inputs: int, biased: bool, **outputs: int) -> Linear:
+        parts = [(f"{prefix}.{module}.{name}", width) for name, width in outputs.items()]
+        weight = torch.cat([weights.read(f"{name}.weight", width, inputs) for name, width in parts])
+        bias = torch.cat([weights.read(f"{name}.bias", width) for name, width in parts]) if biased else None
+        return backend.linear(weight, bias)
+
+    hidden, inner, dim = spec.hidden_size, spec.intermediate_size, spec.head_dim
+    queries, keys = spec.heads * dim, spec.kv_heads * dim
+    return _Layer(
+        attention_norm=norm("input_layernorm", hidden),
+        qkv=fused("self_attn", hidden, spec.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys),
+        head_norms=HeadNorms(norm("self_attn.q_norm", dim), norm("self_attn.k_norm", dim)) if spec.qk_norm else None,
+        output=fused("self_attn", queries, spec.output_bias, o_proj=hidden),
+        mlp_norm=norm("post_attention_layernorm", hidden),
+        gate_up=fused("mlp", hidden, spec.mlp_bias, gate_proj=inner, up_proj=inner),
+        down=fused("mlp", inner, spec.mlp_bias, down_proj=hidden),
+    )

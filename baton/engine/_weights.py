@@ -1,0 +1,83 @@
+"""Where the model's tensors come from: safetensors files, or a seed."""
+
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from baton.core._errors import StartupError
+from baton.core._model_spec import ModelSpec, read_json_object
+
+_AGAIN = "Download the model again."
+
+
+class Weights(Protocol):
+    def read(self, name: str, *shape: int) -> Tensor:
+        """The named tensor, on the CPU and in the dtype that it is stored in. Copy it to keep it."""
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+        for path in _shards(folder):
+            with _open(path) as shard:
+                self._files |= dict.fromkeys(shard.keys(), path)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name not in self._files:
+            raise StartupError(f"The checkpoint in {self._folder} lacks the tensor {name}. {_AGAIN}")
+        # A mapping for each tensor: one kept open would hold every page read so far, a second copy of the model.
+        with _open(self._files[name]) as shard:
+            tensor: Tensor = shard.get_tensor(name)
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise StartupError(
+                f"The tensor {name} is stored as {tensor.dtype}, and quantised checkpoints are not supported. "
+                "Use a release of the model in float32, bfloat16 or float16."
+            )
+        if tensor.shape != shape:
+            raise StartupError(
+                f"The tensor {name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}. {_AGAIN}"
+            )
+        return tensor
+
+
+class DummyWeights:
+    """Random weights that depend only on the seed and the config, so that every node makes the same ones."""
+
+    def __init__(self, spec: ModelSpec, seed: int) -> None:
+        self._dtype = torch.bfloat16 if spec.checkpoint_dtype == "bfloat16" else torch.float32
+        self._seed = seed
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        if name.endswith("norm.weight"):
+            return torch.ones(shape)
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        # Whole numbers, since torch's random floats differ with the processor. The scale gives about unit gain.
+        levels = torch.randint(-127, 128, shape, dtype=torch.int8, generator=generator)
+        return levels.to(self._dtype).mul_(shape[-1] ** -0.5 / 64)
+
+
+def _shards(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if not index.is_file():
+        raise StartupError(
+            f"{folder} has neither {single.name} nor {index.name}. "
+            "Use a checkpoint in safetensors, or --load-format dummy for random weights."
+        )
+    files = read_json_object(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise StartupError(f"{index} has no weight_map. {_AGAIN}")
+    return sorted({folder / str(name) for name in files.values()})
+
+
+def _open(path: Path) -> safe_open:
+    try:
+        return safe_open(path, framework="pt")
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"{path} is missing, truncated or damaged: {error}. {_AGAIN}") from error

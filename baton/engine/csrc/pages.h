@@ -1,0 +1,36 @@
+/* Finding a sequence's tokens in the paged cache. */
+#pragma once
+
+#include "vector.h"
+
+enum { KEYS, VALUES };
+
+/* Walks the keys or the values of one KV head, token by token. Only slots that it is asked for are ever read, so
+ * whatever lies in the rest of a block cannot reach a result. */
+typedef struct {
+    char *pool;
+    const int64_t *block;
+    long slot, block_size, token_bytes;
+} Cursor;
+
+INLINE Cursor seek(const Attention *a, const Span *span, int side, long kv_head, long position) {
+    long token_bytes = a->head_dim * (a->bfloat16 ? 2 : 4);
+    return (Cursor){
+        .pool = (char *)a->pages + (side * a->kv_heads + kv_head) * a->pool_slots * token_bytes,
+        .block = a->blocks + span->table + position / a->block_size,
+        .slot = position % a->block_size,
+        .block_size = a->block_size,
+        .token_bytes = token_bytes,
+    };
+}
+
+INLINE char *next_token(Cursor *cursor) {
+    char *token = cursor->pool + (*cursor->block * cursor->block_size + cursor->slot) * cursor->token_bytes;
+    if (++cursor->slot == cursor->block_size) cursor->slot = 0, cursor->block++;
+    return token;
+}
+
+/* Head `head` of a row of qkv, counting the query heads, then the key heads, then the value heads. */
+INLINE float *qkv_head(const Attention *a, long row, long head) {
+    return a->qkv + (row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
+}

@@ -1,0 +1,73 @@
+/* Arithmetic on vectors of LANES floats, in the vector extensions that GCC and clang share. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "kernels.h"
+
+#define KERNEL static TARGET
+/* Callers pass constants for flags and tile sizes, so that each use compiles to its own branch-free loop. */
+#define INLINE static inline __attribute__((always_inline)) TARGET
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+INLINE Floats load(const float *from) { return *(const Floats *)from; }
+INLINE void store(float *to, Floats value) { *(Floats *)to = value; }
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats maximum(Floats a, Floats b) { return choose(a > b, a, b); }
+
+/* Add a vector's groups of four lanes together. */
+INLINE Quad fold(Floats value) {
+    union { Floats whole; Quad parts[LANES / 4]; } lanes = {value};
+    Quad total = lanes.parts[0];
+    for (int part = 1; part < LANES / 4; part++) total += lanes.parts[part];
+    return total;
+}
+
+INLINE float sum_lanes(Floats value) {
+    Quad total = fold(value);
+    return (total[0] + total[2]) + (total[1] + total[3]);
+}
+
+/* e^x for x <= 0, to about one part in 10^7. It is exactly 0 below -64, which keeps slow denormals out of products. */
+INLINE Floats exp_negative(Floats x) {
+    /* Adding 1.5 * 2^23 rounds to a whole number n, and leaves n in the low bits. */
+    Floats shifted = x * 1.44269504f + 12582912.0f;
+    Floats n = shifted - 12582912.0f;
+    /* ln 2 in two parts, of which the first multiplies exactly. */
+    Floats rest = x - n * 0.693145752f - n * 1.42860677e-6f;
+    Floats series = rest * (1.0f / 5040) + 1.0f / 720;
+    series = series * rest + 1.0f / 120;
+    series = series * rest + 1.0f / 24;
+    series = series * rest + 1.0f / 6;
+    series = series * rest + 0.5f;
+    series = series * rest + 1.0f;
+    series = series * rest + 1.0f;
+    Floats power = (Floats)(((Words)shifted + 127) << 23);
+    return (Floats)((Ints)(series * power) & ~(x < -64.0f));
+}
+
+/* Item `index` of an array of float32 or of bfloat16, which is the upper half of a float32. */
+INLINE float read_item(const void *items, long index, bool bfloat16) {
+    if (!bfloat16) return ((const float *)items)[index];
+    union { uint32_t bits; float value; } item = {(uint32_t)((const uint16_t *)items)[index] << 16};
+    return item.value;
+}
+
+INLINE Floats read_items(const void *items, long index, bool bfloat16) {
+    if (!bfloat16) return load((const float *)items + index);
+    Words words;
+    for (int lane = 0; lane < LANES; lane++) words[lane] = ((const uint16_t *)items)[index + lane];
+    return (Floats)(words << 16);
+}
+
+/* Rounds to nearest, ties to even, as torch does. */
+INLINE uint16_t to_bfloat16(float value) {
+    union { float value; uint32_t bits; } item = {value};
+    return value != value ? 0x7fc0 : (item.bits + 0x7fff + (item.bits >> 16 & 1)) >> 16;
+}
