@@ -176,7 +176,7 @@ def _uses_sliding_window(config: _Config, family: str, layers: int) -> bool:
 
 def _rope_parameters(config: _Config) -> _Config:
     """Merge transformers 4's top-level keys and `rope_scaling` with transformers 5's `rope_parameters`."""
-    rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    rope: _Config = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
     for key in ("rope_parameters", "rope_scaling"):
         section = config.get(key) or {}
         if not isinstance(section, dict):

@@ -67,7 +67,7 @@ class TorchBackend:
             queries = rotate(queries).to(dtype)
             pages = self._cache.pages[layer]
             pages[:, :, new_slots] = torch.stack([rotate(keys), values]).to(pages.dtype)
-            outputs = []
+            outputs: list[Tensor] = []
             for span, slots, mask in zip(batch.spans, contexts, masks, strict=True):
                 context = pages.index_select(2, slots).to(dtype)
                 own = queries[None, :, span.row : span.row + span.length]
