@@ -38,7 +38,7 @@ class PackedLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.shape[0]
-        out = torch.empty(rows, self._columns)
+        out = x.new_empty(rows, self._columns)
         operands = (out.data_ptr(), _address(x, rows, self._inputs), self._packed.data_ptr())
         _kernels.matmul(*self._call, *operands, self._bfloat16, rows, self._columns, self._inputs)
         if self._columns != self._outputs:
@@ -87,14 +87,14 @@ class NativeBackend:
 
     def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor) -> Tensor:
         rows, width = stream.shape
-        out = torch.empty(rows, width)
+        out = stream.new_empty(rows, width)
         operands = (_address(stream, rows, width), _address(delta, rows, width), _address(weight, width))
         _kernels.norm(*self._call, out.data_ptr(), *operands, rows, width, self._spec.norm_eps)
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         rows, width = gate_up.shape[0], gate_up.shape[1] // 2
-        out = torch.empty(rows, width)
+        out = gate_up.new_empty(rows, width)
         _kernels.swiglu(*self._call, out.data_ptr(), _address(gate_up, rows, 2 * width), rows, width)
         return out
 
@@ -113,7 +113,7 @@ class NativeBackend:
         bfloat16 = cache.pages.dtype == torch.bfloat16
 
         def attend(layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
-            out = torch.empty(rows, spec.heads * dim)
+            out = qkv.new_empty(rows, spec.heads * dim)
             _kernels.attention(
                 *self._call,
                 out.data_ptr(),

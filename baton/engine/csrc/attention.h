@@ -46,8 +46,7 @@ KERNEL void attend(const void *job, long index, float *scratch) {
     const Span *span = a->spans + a->span_count - 1 - index % a->span_count;
     long kv_head = index / a->span_count;
     if (span->count > 1) attend_prefill(a, span, kv_head, scratch);
-    else if (a->bfloat16) attend_decode(a, span, kv_head, scratch, true);
-    else attend_decode(a, span, kv_head, scratch, false);
+    else attend_decode(a, span, kv_head, scratch);
 }
 
 KERNEL bool attention(const Attention *a, int threads) {

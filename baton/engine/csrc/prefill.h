@@ -8,7 +8,7 @@
 #include "pages.h"
 #include "product.h"
 
-#define TILE_KEYS 48
+#define TILE_KEYS 96
 
 /* The state of PANEL queries. Two matrices of [head_dim, PANEL] follow it: the queries, and the weighted values. */
 typedef struct {

@@ -28,6 +28,7 @@ INLINE void multiply_tile(const Product *p, long first, int rows, bool bfloat16,
         low[i] = p->accumulate ? load(c + i * p->c_row_stride) : splat(0);
         high[i] = p->accumulate ? load(c + i * p->c_row_stride + LANES) : splat(0);
     }
+    /* Do not unroll this loop: GCC then runs out of AVX2 registers, and loses a third of the speed. */
     for (long k = 0; k < p->depth; k++, a += p->a_depth_stride, b += bfloat16 ? LANES : PANEL) {
         if (p->ahead_step) __builtin_prefetch(ahead + k * p->ahead_step, 0, 2);
         Floats b_low = bfloat16 ? (Floats)((Words)load(b) << 16) : load(b);

@@ -1,0 +1,97 @@
+import random
+
+import psutil
+import pytest
+import torch
+
+from baton.core._step import KVShape
+from baton.engine._cache import PagedCache
+from tests.checkpoints import reference_logits, reference_model
+from tests.engine.driving import KERNELS, make_engine, piece, random_tokens, scattered_tables
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def make_cache(request):
+    def make(block_size, item_bytes=4):
+        cache = PagedCache(KVShape(3, 2, 6, item_bytes), block_size, 64, CPU)
+        if request.param == "torch":
+            cache._heads = None  # The path that a pool on a GPU takes.
+        return cache
+
+    return make
+
+
+def random_bytes(cache, tokens):
+    return memoryview(random.Random(tokens).randbytes(tokens * cache.shape.token_bytes))
+
+
+@pytest.mark.parametrize("item_bytes", [4, 2])
+@pytest.mark.parametrize(("source_size", "target_size"), [(16, 4), (1, 16), (5, 7)])
+def test_bytes_survive_a_move_in_pieces_between_block_sizes(make_cache, source_size, target_size, item_bytes):
+    source, target = make_cache(source_size, item_bytes), make_cache(target_size, item_bytes)
+    (source_blocks,), (target_blocks,) = scattered_tables(source, [37]), scattered_tables(target, [37])
+    data = random_bytes(source, 37)
+    source.write(source_blocks, range(37), range(3), data)
+    for tokens in (range(19, 37), range(3), range(3, 3), range(3, 19)):
+        for layers in (range(1, 3), range(1)):
+            target.write(target_blocks, tokens, layers, source.read(source_blocks, tokens, layers))
+    assert target.read(target_blocks, range(37), range(3)) == data
+
+
+def test_a_copied_block_holds_the_same_kv_and_its_neighbours_keep_theirs(make_cache):
+    cache = make_cache(4)
+    cache.write([0, 1, 2, 3], range(16), range(3), random_bytes(cache, 16))
+    expected = bytes(cache.read([0, 1, 0, 3], range(16), range(3)))
+    cache.copy_block(0, 2)
+    assert cache.read([0, 1, 2, 3], range(16), range(3)) == expected
+
+
+@pytest.mark.parametrize(
+    ("blocks", "tokens", "layers", "message"),
+    [
+        ([0], range(3), range(3), "bytes"),
+        ([0], range(1, 5), range(3), "tokens"),
+        ([0], range(4), range(1, 4), "layers"),
+        ([64], range(4), range(3), "pool"),
+        ([-1], range(4), range(3), "pool"),
+    ],
+)
+def test_a_write_that_does_not_fit_changes_nothing(make_cache, blocks, tokens, layers, message):
+    cache = make_cache(4)
+    with pytest.raises(ValueError, match=message):
+        cache.write(blocks, tokens, layers, random_bytes(cache, 4))
+    assert not cache.pages.any()
+
+
+def test_a_pool_takes_memory_only_as_it_is_used():
+    before = psutil.Process().memory_info().rss
+    cache = PagedCache(KVShape(32, 8, 128, 2), 16, 512, CPU)
+    cache.copy_block(0, 1)
+    assert psutil.Process().memory_info().rss - before < cache.pages.nbytes / 2
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_bytes_are_transformers_kv_by_layer_side_token_and_head(tiny, kernel):
+    engine, tokens = make_engine(tiny, kernel=kernel), random_tokens(21)
+    engine.run([piece(tokens, 0, 21, [9, 2])])
+    with torch.inference_mode():
+        output = reference_model(tiny)(torch.tensor([tokens]), use_cache=True)
+    layers = next(value.layers for value in output.values() if hasattr(value, "layers"))
+    expected = torch.stack([torch.cat([layer.keys, layer.values]) for layer in layers]).transpose(2, 3)
+    actual = torch.frombuffer(engine.cache.read([9, 2], range(21), range(2)), dtype=torch.float32)
+    torch.testing.assert_close(actual.view(expected.shape), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.3)])
+@pytest.mark.parametrize(("first", "second"), list(zip(KERNELS, KERNELS[1:] + KERNELS[:1], strict=True)))
+def test_another_kernel_and_block_size_continues_from_moved_kv(tiny, first, second, dtype, tolerance):
+    source = make_engine(tiny, kernel=first, dtype=dtype, block_size=16)
+    target = make_engine(tiny, kernel=second, dtype=dtype, block_size=3)
+    (source_blocks,), (target_blocks,) = scattered_tables(source.cache, [41]), scattered_tables(target.cache, [41])
+    tokens = random_tokens(41)
+    source.run([piece(tokens, 0, 40, source_blocks)])
+    target.cache.write(target_blocks, range(40), range(2), source.cache.read(source_blocks, range(40), range(2)))
+    logits = target.logits([piece(tokens, 40, 41, target_blocks)])
+    torch.testing.assert_close(logits[0], reference_logits(tiny, tokens)[-1], atol=tolerance, rtol=0)

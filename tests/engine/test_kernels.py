@@ -1,0 +1,154 @@
+"""Every compiled variant that this processor can run, against plain torch."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from baton.core._step import KVShape
+from baton.engine import _native_backend
+from baton.engine._backend import HeadNorms
+from baton.engine._batch import Batch
+from baton.engine._cache import PagedCache
+from baton.engine._hardware import cpu_kernels, fastest_dtype
+from baton.engine._native_backend import NativeBackend, OneDnnLinear, PackedLinear
+from baton.engine._torch_backend import TorchBackend
+from tests.engine.driving import piece, scattered_tables
+
+CPU = torch.device("cpu")
+EMULATED = "avx512-on-avx2"
+VARIANTS = cpu_kernels() + [EMULATED] * (cpu_kernels()[0] == "avx2")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def emulated_kernels(tmp_path_factory):
+    """The extension, with the 16-lane variant compiled for AVX2."""
+    folder = tmp_path_factory.mktemp("emulated")
+    subprocess.run(
+        [sys.executable, "setup.py", "-q", "build_ext", f"--build-lib={folder}", f"--build-temp={folder}"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"CPPFLAGS": "-DBATON_AVX512_ON_AVX2"},
+        check=True,
+    )
+    spec = importlib.util.spec_from_file_location("_kernels", next(folder.rglob("*.so")))
+    module = importlib.util.module_from_spec(spec)
+    assert module.lanes("avx512") == 16
+    return module
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request, monkeypatch):
+    if request.param != EMULATED:
+        return request.param
+    monkeypatch.setattr(_native_backend, "_kernels", request.getfixturevalue("emulated_kernels"))
+    return "avx512"
+
+
+def backends(variant, threads=1, heads=1, kv_heads=1, head_dim=2, block_size=16, item_bytes=4):
+    """The variant and the oracle, each with its own pool of NaN."""
+    spec = SimpleNamespace(heads=heads, kv_heads=kv_heads, head_dim=head_dim, norm_eps=1e-5)
+    shape = KVShape(2, kv_heads, head_dim, item_bytes)
+    caches = [PagedCache(shape, block_size, 1200 // block_size + 8, CPU) for _ in range(2)]
+    for cache in caches:
+        cache.pages.fill_(float("nan"))
+    native = NativeBackend(spec, caches[0], torch.float32, variant, threads)
+    return native, TorchBackend(spec, caches[1], torch.float32), caches
+
+
+@pytest.mark.parametrize("item_bytes", [4, 2], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "block_size", "threads", "normed"),
+    [
+        (9, 3, 64, 16, 1, False),
+        (8, 2, 128, 16, 2, True),
+        (4, 4, 80, 4, 3, False),
+        (7, 1, 22, 5, 2, True),
+        (4, 2, 2, 1, 1, False),
+        (5, 1, 256, 128, 4, False),
+        (200, 1, 6, 7, 2, False),
+    ],
+)
+def test_attention_equals_the_oracle(variant, heads, kv_heads, head_dim, block_size, threads, normed, item_bytes):
+    native, oracle, caches = backends(variant, threads, heads, kv_heads, head_dim, block_size, item_bytes)
+    # Where each sequence stands after each of three steps, which mix whole prompts, later chunks and single tokens.
+    progress = [(0, 1, 2, 3), (0, 15, 16, 17), (0, 2, 98, 99), (0, 97, 98, 230), (0, 193, 195, 196)]
+    tables = scattered_tables(caches[0], [stops[-1] for stops in progress])
+    norms = HeadNorms(*torch.rand(2, head_dim) + 0.5) if normed else None
+    for step in range(3):
+        slices = [piece([0] * 230, *stops[step : step + 2], t) for stops, t in zip(progress, tables, strict=True)]
+        batch = Batch.of(slices, block_size, caches[0].num_blocks, CPU)
+        angles = 7 * torch.rand(len(batch.tokens), head_dim // 2)
+        qkv = torch.randn(len(batch.tokens), (heads + 2 * kv_heads) * head_dim)
+        actual = native.attention(batch, angles.cos(), angles.sin())(1, qkv.clone(), norms)
+        expected = oracle.attention(batch, angles.cos(), angles.sin())(1, qkv, norms)
+        # A key that falls between two bfloat16 values may round either way, which moves a few outputs a little.
+        torch.testing.assert_close(actual, expected, atol=2e-5 if item_bytes == 4 else 1e-2, rtol=0)
+        assert (actual - expected).abs().mean() < 2e-5
+    torch.testing.assert_close(caches[0].pages, caches[1].pages, equal_nan=True)
+
+
+def test_attention_survives_scores_that_would_overflow_exp(variant):
+    native, oracle, caches = backends(variant, heads=2, head_dim=16)
+    for start, stop in [(0, 120), (120, 121)]:
+        batch = Batch.of([piece([0] * 121, start, stop, list(range(8)))], 16, caches[0].num_blocks, CPU)
+        qkv = torch.randn(stop - start, 64)
+        qkv[:, :32] *= 300
+        rope = torch.ones(stop - start, 8), torch.zeros(stop - start, 8)
+        actual = native.attention(batch, *rope)(0, qkv.clone(), None)
+        torch.testing.assert_close(actual, oracle.attention(batch, *rope)(0, qkv, None), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("outputs", "inputs", "threads"), [(1, 1, 1), (96, 64, 1), (75, 37, 2), (200, 1601, 3)])
+def test_packed_linear_equals_a_float64_product(variant, dtype, outputs, inputs, threads):
+    weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs)
+    linear = PackedLinear(weight, bias, variant, threads)
+    for rows in [*range(18), 40, 211]:
+        x = torch.randn(rows, inputs)
+        torch.testing.assert_close(linear(x), (x.double() @ weight.double().T + bias).float(), atol=2e-5, rtol=0)
+    assert torch.equal(linear.lookup(torch.arange(outputs)), weight.float())
+
+
+def test_a_projected_row_does_not_depend_on_its_batch(variant):
+    linear, x = PackedLinear(torch.randn(64, 1601).bfloat16(), None, variant, 2), torch.randn(100, 1601)
+    assert torch.equal(linear(x), torch.cat([linear(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("dtype", sorted({"float32", fastest_dtype("cpu")}))
+def test_onednn_linear_equals_a_float32_product(dtype):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    weight, bias = (torch.randn(75, 96) / 10).to(getattr(torch, dtype)), torch.randn(75)
+    linear = OneDnnLinear(weight, bias)
+    for rows in (0, 1, 50):
+        x, tolerance = torch.randn(rows, 96), 1e-5 if dtype == "float32" else 0.03
+        torch.testing.assert_close(linear(x), x @ weight.float().T + bias, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("rows", "width", "threads"), [(1, 3, 1), (5, 64, 1), (70, 101, 3)])
+def test_norm_and_swiglu_equal_the_oracle(variant, rows, width, threads):
+    native, oracle, _ = backends(variant, threads)
+    weight = torch.randn(width)
+    for delta in (None, torch.randn(rows, width)):
+        ours, theirs = torch.randn(rows, width).repeat(2, 1, 1)
+        torch.testing.assert_close(native.add_norm(ours, delta, weight), oracle.add_norm(theirs, delta, weight))
+        assert torch.equal(ours, theirs)
+    for scale in (1, 10, 1000):
+        gate_up = scale * torch.randn(rows, 2 * width)
+        torch.testing.assert_close(native.swiglu(gate_up), oracle.swiglu(gate_up))
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 7), torch.ones(8, 2).T, torch.ones(2, 8).bfloat16()])
+def test_a_tensor_that_a_kernel_would_misread_is_refused(x):
+    with pytest.raises(ValueError, match="contiguous float32"):
+        PackedLinear(torch.ones(4, 8), None, "portable", 1)(x)
