@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+KERNEL_SOURCES := $(shell find baton/engine -name '*.cpp' -o -name '*.h')
+
+.PHONY: install serve test lint soak bench protos
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml setup.py $(KERNEL_SOURCES)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Baton needs Python 3.11 or 3.12: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+serve: install
+	exec $(BIN)/baton up $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: install
+	$(BIN)/pytest -m soak --timeout 0 $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+protos: install
+	$(BIN)/python -m grpc_tools.protoc -I protos --python_out=. --pyi_out=. --grpc_python_out=. protos/baton/v1/*.proto

@@ -1,0 +1,53 @@
+"""What a member of the cluster says about itself."""
+
+from typing import Literal
+
+import msgspec
+
+Role = Literal["prefill", "decode"]
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+
+# Raise this when a private proto or the frame layout changes in a way that an older member would misread.
+PROTOCOL_VERSION = 1
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    """Members work together only when these agree."""
+
+    weights: str
+    tokenizer: str
+    dtype: str
+    protocol: int = PROTOCOL_VERSION
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        return [name for name in self.__struct_fields__ if getattr(self, name) != getattr(other, name)]
+
+
+class NodeRecord(msgspec.Struct, frozen=True, kw_only=True):
+    role: Role
+    rank: int
+    incarnation: str  # New each time the node's process starts.
+    state: Literal["starting", "ready"]
+    address: str
+    pid: int
+    kernel: str
+    block_size: int
+    num_blocks: int
+    fingerprint: Fingerprint
+
+    @property
+    def id(self) -> str:
+        return f"{self.role}-{self.rank}"
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that its pool holds."""
+        return self.block_size * self.num_blocks
+
+
+class ControllerRecord(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    incarnation: str
+    url: str
+    admin_address: str
+    pid: int

@@ -1,0 +1,148 @@
+"""Every setting, with its default and its help. A field is a flag, a key in the config file and a variable."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from baton.core._errors import StartupError
+from baton.core._member import Role
+
+DispatchMethod = Literal["total_tokens", "total_requests", "round_robin", "cache_aware"]
+LocalPrefill = Literal["auto", "never"]
+PolicyName = Literal["decode-first", "prefill-first"]
+
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    """One node's scheduling settings, with every default worked out."""
+
+    num_blocks: int
+    block_size: int
+    policy: PolicyName
+    budget: int
+    max_num_seqs: int
+    chunk_size: int | None  # None turns chunked prefill off.
+    decode_prefill_tokens: int
+    delay_factor: float
+    prefix_caching: bool
+
+    @property
+    def capacity(self) -> int:
+        return self.num_blocks * self.block_size
+
+
+class NodeSettings(BaseModel):
+    """The settings that may differ between the roles."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=()
+    )
+
+    block_size: Positive = Field(16, description="Tokens in a KV block.")
+    num_blocks: Positive | None = Field(None, description="KV blocks on each node. Default: sized from memory.")
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV of prompts that start alike.")
+    decode_policy: PolicyName = Field("decode-first", description="What a decode node puts in a step first.")
+    max_num_batched_tokens: Positive | None = Field(
+        None, description="A step's token budget. Default: 8192 on a GPU, else 2048."
+    )
+    max_num_seqs: Positive | None = Field(
+        None, description="Sequences that a node runs at once. Default: 256, or the budget if less."
+    )
+    enable_chunked_prefill: bool = Field(True, description="Let a prompt span several steps.")
+    prefill_chunk_size: Positive | None = Field(None, description="One prompt's tokens in a step. Default: the budget.")
+    decode_prefill_tokens: Positive | None = Field(
+        None, description="Prompt tokens in a step that also decodes. Default: 512 on a GPU, else 64."
+    )
+    scheduler_delay_factor: float = Field(
+        0.0, ge=0, description="While decodes run, hold new prompts for this multiple of the last prefill's duration."
+    )
+
+
+class SchedulingSettings(NodeSettings):
+    """The settings that a real cluster and a simulated one share."""
+
+    prefill: int = Field(1, ge=0, le=1024, description="Prefill nodes. With 0, decode nodes do both phases.")
+    decode: int = Field(1, ge=1, le=1024, description="Decode nodes.")
+    local_prefill: LocalPrefill = Field(
+        "auto", description="Whether decode nodes take prompts from busy prefill nodes."
+    )
+    load_balance_method: DispatchMethod = Field("total_tokens", description="How the controller picks a node.")
+    max_model_len: Positive | None = Field(None, description="Most tokens in a prompt plus its output.")
+    prefill_set: NodeSettings = Field(NodeSettings(), description="A setting for prefill nodes only. Repeatable.")
+    decode_set: NodeSettings = Field(NodeSettings(), description="A setting for decode nodes only. Repeatable.")
+
+    def for_role(self, role: Role) -> NodeSettings:
+        overrides = self.prefill_set if role == "prefill" else self.decode_set
+        shared = self.model_dump(include=set(NodeSettings.model_fields))
+        return NodeSettings(**shared | overrides.model_dump(exclude_unset=True))
+
+    def scheduler_config(self, role: Role, *, on_gpu: bool, default_blocks: int) -> SchedulerConfig:
+        """Work out one role's defaults, and refuse settings that contradict each other."""
+        own = self.for_role(role)
+        budget = own.max_num_batched_tokens or (8192 if on_gpu else 2048)
+        for flag, value in ("--max-num-seqs", own.max_num_seqs), ("--prefill-chunk-size", own.prefill_chunk_size):
+            if value and value > budget:
+                raise StartupError(
+                    f"On {role} nodes, {flag} ({value}) exceeds --max-num-batched-tokens ({budget}). "
+                    "Lower the first, or raise the second."
+                )
+        if own.prefill_chunk_size and not own.enable_chunked_prefill:
+            raise StartupError(
+                f"On {role} nodes, --prefill-chunk-size contradicts --no-enable-chunked-prefill. Drop one of them."
+            )
+        dispatches_by_cache = self.load_balance_method == "cache_aware" and (role == "prefill" or not self.prefill)
+        if dispatches_by_cache and not own.enable_prefix_caching:
+            raise StartupError(
+                f"--load-balance-method cache_aware contradicts --no-enable-prefix-caching on {role} nodes. "
+                "Drop one of them."
+            )
+        return SchedulerConfig(
+            num_blocks=own.num_blocks or default_blocks,
+            block_size=own.block_size,
+            policy="prefill-first" if role == "prefill" else own.decode_policy,
+            budget=budget,
+            max_num_seqs=own.max_num_seqs or min(256, budget),
+            chunk_size=(own.prefill_chunk_size or budget) if own.enable_chunked_prefill else None,
+            decode_prefill_tokens=own.decode_prefill_tokens or (512 if on_gpu else 64),
+            delay_factor=own.scheduler_delay_factor,
+            prefix_caching=own.enable_prefix_caching,
+        )
+
+    def count(self, role: Role) -> int:
+        return self.prefill if role == "prefill" else self.decode
+
+
+class Settings(SchedulingSettings):
+    """The settings of `baton up`."""
+
+    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub name or a folder.")
+    revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field("auto", description="auto is the faster on this machine.")
+    load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes up random weights.")
+    seed: int | None = Field(None, ge=0, lt=2**63, description="Seeds dummy weights, and requests that bring no seed.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto is cuda where torch sees a GPU.")
+    kernel: Literal["auto", "avx512", "avx2", "portable", "torch"] = Field(
+        "auto", description="auto is the fastest that this processor runs. torch is the slow reference."
+    )
+    host: str = Field("127.0.0.1", min_length=1, description="The address that HTTP listens on.")
+    port: Port = Field(8000, description="The HTTP port.")
+    admin_port: Port = Field(8001, description="The gRPC admin port, on loopback.")
+    served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
+    max_num_queued_reqs: Positive = Field(4096, description="Requests in progress at once. More get 429.")
+    shutdown_timeout: float = Field(30.0, ge=0, description="Seconds that requests get to finish at shutdown.")
+    etcd: str | None = Field(None, description="HOST:PORT of an etcd to use. Default: start a private one.")
+    cluster_name: str = Field("baton", pattern=r"^[A-Za-z0-9_.-]+$", description="Prefixes etcd keys and actor names.")
+
+
+def flag(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def choices_of(kind: type[BaseModel], field_name: str) -> tuple[str, ...]:
+    """The words that a setting may be, or none if it is free."""
+    annotation = kind.model_fields[field_name].annotation
+    return get_args(annotation) if get_origin(annotation) is Literal else ()

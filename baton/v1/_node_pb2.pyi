@@ -1,0 +1,176 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Command(_message.Message):
+    __slots__ = ("hello", "dispatch", "abort")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    DISPATCH_FIELD_NUMBER: _ClassVar[int]
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    dispatch: Dispatch
+    abort: Abort
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., dispatch: _Optional[_Union[Dispatch, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("controller", "incarnation", "wants_cache_changes")
+    CONTROLLER_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    WANTS_CACHE_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    controller: str
+    incarnation: str
+    wants_cache_changes: bool
+    def __init__(self, controller: _Optional[str] = ..., incarnation: _Optional[str] = ..., wants_cache_changes: _Optional[bool] = ...) -> None: ...
+
+class Dispatch(_message.Message):
+    __slots__ = ("number", "age_s", "request", "choices", "receiver", "expect_ask")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    EXPECT_ASK_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    age_s: float
+    request: Request
+    choices: _containers.RepeatedCompositeFieldContainer[Choice]
+    receiver: Receiver
+    expect_ask: bool
+    def __init__(self, number: _Optional[int] = ..., age_s: _Optional[float] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., receiver: _Optional[_Union[Receiver, _Mapping]] = ..., expect_ask: _Optional[bool] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("prompt", "max_tokens", "sampling", "stop_token_ids", "cache_salt")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    prompt: _containers.RepeatedScalarFieldContainer[int]
+    max_tokens: int
+    sampling: Sampling
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    cache_salt: str
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "wants_logprob")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    WANTS_LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    wants_logprob: bool
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., wants_logprob: _Optional[bool] = ...) -> None: ...
+
+class Choice(_message.Message):
+    __slots__ = ("index", "output")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    output: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, index: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Receiver(_message.Message):
+    __slots__ = ("address", "incarnation")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    incarnation: str
+    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[str] = ...) -> None: ...
+
+class Abort(_message.Message):
+    __slots__ = ("number", "choice")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    choice: int
+    def __init__(self, number: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("report", "tokens", "failures")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    report: LoadReport
+    tokens: _containers.RepeatedCompositeFieldContainer[Token]
+    failures: _containers.RepeatedCompositeFieldContainer[Failure]
+    def __init__(self, report: _Optional[_Union[LoadReport, _Mapping]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("number", "choice", "position", "token", "logprob", "cached_tokens")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    choice: int
+    position: int
+    token: int
+    logprob: float
+    cached_tokens: int
+    def __init__(self, number: _Optional[int] = ..., choice: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprob: _Optional[float] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("number", "code", "reason")
+    class Code(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        TRANSFER_FAILED: _ClassVar[Failure.Code]
+        RESOURCE_EXHAUSTED: _ClassVar[Failure.Code]
+    TRANSFER_FAILED: Failure.Code
+    RESOURCE_EXHAUSTED: Failure.Code
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    code: Failure.Code
+    reason: str
+    def __init__(self, number: _Optional[int] = ..., code: _Optional[_Union[Failure.Code, str]] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class LoadReport(_message.Message):
+    __slots__ = ("incarnation", "serial", "last_dispatch", "running", "waiting", "kv_tokens", "prefill_tokens", "blocks_held", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "cache_added", "cache_evicted")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    LAST_DISPATCH_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_HELD_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_SERVED_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
+    KV_BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_ADDED_FIELD_NUMBER: _ClassVar[int]
+    CACHE_EVICTED_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    serial: int
+    last_dispatch: int
+    running: int
+    waiting: int
+    kv_tokens: int
+    prefill_tokens: int
+    blocks_held: int
+    requests_served: int
+    kv_bytes_sent: int
+    kv_bytes_received: int
+    preemptions: int
+    cache_added: _containers.RepeatedScalarFieldContainer[int]
+    cache_evicted: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, incarnation: _Optional[str] = ..., serial: _Optional[int] = ..., last_dispatch: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., blocks_held: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., cache_added: _Optional[_Iterable[int]] = ..., cache_evicted: _Optional[_Iterable[int]] = ...) -> None: ...
