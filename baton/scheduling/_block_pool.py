@@ -1,0 +1,54 @@
+"""Hands out KV blocks and counts their holders."""
+
+from collections import OrderedDict
+
+from baton.scheduling._prefix_cache import PrefixCache
+
+
+class BlockPool:
+    """A block is held, empty, or evictable: cached but held by no one."""
+
+    def __init__(self, num_blocks: int, cache: PrefixCache) -> None:
+        self._num_blocks = num_blocks
+        self._cache = cache
+        self._holders: dict[int, int] = {}
+        # Blocks from this one up have never been used, and their memory is untouched. They are taken after `_empty`.
+        self._first_unused = 0
+        self._empty: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def free(self) -> int:
+        return self._num_blocks - len(self._holders)
+
+    def take(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        elif self._first_unused < self._num_blocks:
+            block = self._first_unused
+            self._first_unused += 1
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            self._cache.evict(block)
+        self._holders[block] = 1
+        return block
+
+    def share(self, blocks: list[int]) -> None:
+        """Add a holder to blocks that are held or evictable."""
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def give_back(self, blocks: list[int]) -> None:
+        # In reverse, so that a chain is evicted from its end and what remains can still be matched.
+        for block in reversed(blocks):
+            if remaining := self._holders.pop(block) - 1:
+                self._holders[block] = remaining
+            elif block in self._cache:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)

@@ -1,0 +1,107 @@
+"""The books of one node: which sequence is in which state, and which blocks it holds."""
+
+from typing import NamedTuple
+
+from baton.core._settings import SchedulerConfig
+from baton.scheduling._block_pool import BlockPool
+from baton.scheduling._gate import Gate
+from baton.scheduling._prefix_cache import PrefixCache
+from baton.scheduling._queue import ArrivalQueue
+from baton.scheduling._sequence import TRANSITIONS, Sequence, State
+
+_QUEUED = (State.WAITING, State.ASKING)
+_WITHOUT_BLOCKS = (State.EXPECTED, *_QUEUED)
+_HOLDING_OUTSIDE_DECODE = (State.GRANTED, State.PREFILLING, State.SENDING, State.LEAVING)
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    kv_tokens: int
+    expected_tokens: int
+    prefill_tokens: int
+    blocks_held: int
+
+
+class Ledger:
+    """Every change of state or of blocks goes through here. No operation costs more for a longer queue."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config = config
+        self.cache = PrefixCache(config.block_size)
+        self.pool = BlockPool(config.num_blocks, self.cache)
+        self.prefill_queue = ArrivalQueue(long_above=config.budget if config.chunk_size is None else None)
+        # Dictionaries serve as sets that keep their order.
+        self.by_state: dict[State, dict[Sequence, None]] = {state: {} for state in State if state is not State.DONE}
+        self.chunk_queue = self.by_state[State.PREFILLING]
+        self.decoding = self.by_state[State.DECODING]
+        self._tokens_in = dict.fromkeys(_WITHOUT_BLOCKS, 0)
+
+    def enter(self, sequence: Sequence) -> None:
+        state = sequence.state
+        self.by_state[state][sequence] = None
+        if state in _WITHOUT_BLOCKS:
+            self._tokens_in[state] += len(sequence.tokens)
+        if state in _QUEUED:
+            self.prefill_queue.add(sequence)
+
+    def move(self, sequence: Sequence, state: State) -> None:
+        """Change a sequence's state. One that waits again or is done gives up its blocks."""
+        old = sequence.state
+        assert state in TRANSITIONS[old], f"a sequence cannot go from {old.name} to {state.name}"
+        del self.by_state[old][sequence]
+        if old in _WITHOUT_BLOCKS:
+            self._tokens_in[old] -= len(sequence.tokens)
+        if old in _QUEUED:
+            self.prefill_queue.remove(sequence)
+        if state in (State.WAITING, State.DONE):
+            self.pool.give_back(sequence.blocks)
+            sequence.blocks, sequence.computed, sequence.forked_blocks, sequence.cache_tip = [], 0, 0, None
+        sequence.state = state
+        if state is not State.DONE:
+            self.enter(sequence)
+
+    def gate(self) -> Gate:
+        others = [sequence for state in _HOLDING_OUTSIDE_DECODE for sequence in self.by_state[state]]
+        return Gate(self._config, self.decoding, others)
+
+    def has_free_slot(self) -> bool:
+        return self._running() < self._config.max_num_seqs
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Give a sequence blocks for `tokens` tokens in all, or none if too few are free."""
+        missing = -(-tokens // self._config.block_size) - len(sequence.blocks)
+        if missing > self.pool.free:
+            return False
+        sequence.blocks.extend(self.pool.take() for _ in range(missing))
+        return True
+
+    def pin_cache_hit(self, sequence: Sequence) -> None:
+        if chain := self.cache.match(sequence.tokens, sequence.request.cache_salt):
+            sequence.blocks = [link.block for link in chain]
+            sequence.computed = len(chain) * self._config.block_size
+            sequence.cache_tip = chain[-1]
+            self.pool.share(sequence.blocks)
+
+    def cache_full_blocks(self, sequence: Sequence) -> None:
+        if self._config.prefix_caching:
+            sequence.cache_tip = self.cache.extend(
+                sequence.cache_tip, sequence.tokens, sequence.blocks, sequence.computed, sequence.request.cache_salt
+            )
+
+    def load(self) -> Load:
+        admitted = [
+            sequence for state in (*_HOLDING_OUTSIDE_DECODE, State.DECODING) for sequence in self.by_state[state]
+        ]
+        unfinished = sum([len(sequence.tokens) - sequence.computed for sequence in self.chunk_queue])
+        return Load(
+            running=len(admitted),
+            waiting=len(self.by_state[State.EXPECTED]) + len(self.prefill_queue),
+            kv_tokens=sum(self._tokens_in.values()) + sum([len(sequence.tokens) for sequence in admitted]),
+            expected_tokens=self._tokens_in[State.EXPECTED],
+            prefill_tokens=self._tokens_in[State.WAITING] + unfinished,
+            blocks_held=self.pool.held,
+        )
+
+    def _running(self) -> int:
+        return len(self.decoding) + sum(len(self.by_state[state]) for state in _HOLDING_OUTSIDE_DECODE)

@@ -1,0 +1,83 @@
+"""Finds the blocks that already hold the start of a sequence."""
+
+from collections.abc import Iterable
+from itertools import count
+from typing import NamedTuple
+
+from baton.core._block_hash import block_hash, root_hash
+
+
+class Link(NamedTuple):
+    """One cached block, as a link in the chain of its sequence's blocks."""
+
+    block: int
+    hash: int
+    depth: int  # Blocks in the chain, this one included.
+    tokens: tuple[int, ...]
+    # Identities are never reused, so equal tokens under the same parent mean an equal prefix, whatever the hashes do.
+    identity: int | str
+    parent: int | str
+
+
+def _root(cache_salt: str) -> Link:
+    return Link(block=-1, hash=root_hash(cache_salt), depth=0, tokens=(), identity=cache_salt, parent="")
+
+
+class PrefixCache:
+    """An index of full blocks. The pool decides when one is evicted."""
+
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._by_hash: dict[int, Link] = {}
+        self._by_block: dict[int, Link] = {}
+        self._identities = count()
+        self._changes: dict[int, bool] = {}
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._by_block
+
+    def hashes(self) -> Iterable[int]:
+        return self._by_hash.keys()
+
+    def take_changes(self) -> dict[int, bool]:
+        """Return the hashes added (True) and evicted (False) since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def match(self, tokens: list[int], cache_salt: str) -> list[Link]:
+        """Find the longest cached chain. It leaves out the last token, whose logits are needed."""
+        chain, tip = [], _root(cache_salt)
+        while (tip.depth + 1) * self._block_size < len(tokens):
+            link = self._look_up(tip, tokens)[2]
+            if link is None:
+                break
+            chain.append(tip := link)
+        return chain
+
+    def extend(self, tip: Link | None, tokens: list[int], blocks: list[int], computed: int, cache_salt: str) -> Link:
+        """Index a sequence's full blocks beyond `tip`, and return its new tip."""
+        tip = tip or _root(cache_salt)
+        while (tip.depth + 1) * self._block_size <= computed:
+            digest, content, link = self._look_up(tip, tokens)
+            if link is None:
+                if rival := self._by_hash.get(digest):
+                    self.evict(rival.block)
+                block = blocks[tip.depth]
+                link = Link(block, digest, tip.depth + 1, content, next(self._identities), tip.identity)
+                self._by_hash[digest] = self._by_block[block] = link
+                self._changes[digest] = True
+            tip = link
+        return tip
+
+    def evict(self, block: int) -> None:
+        if link := self._by_block.pop(block, None):
+            del self._by_hash[link.hash]
+            self._changes[link.hash] = False
+
+    def _look_up(self, parent: Link, tokens: list[int]) -> tuple[int, tuple[int, ...], Link | None]:
+        start = parent.depth * self._block_size
+        content = tuple(tokens[start : start + self._block_size])
+        digest = block_hash(parent.hash, content)
+        link = self._by_hash.get(digest)
+        confirmed = link is not None and link.parent == parent.identity and link.tokens == content
+        return digest, content, link if confirmed else None

@@ -1,0 +1,62 @@
+"""A sequence: the tokens of one choice on one node, and where they stand."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from baton.core._request import AttemptId, Request
+from baton.scheduling._prefix_cache import Link
+
+
+class State(Enum):
+    EXPECTED = auto()  # Dispatched, but not queued: on a prefill node until its grant, on a decode node until its ask.
+    WAITING = auto()  # In `prefill_queue`, to be prefilled here.
+    ASKING = auto()  # In `prefill_queue`, for a grant.
+    GRANTED = auto()  # Holds blocks for KV that is on its way.
+    PREFILLING = auto()  # In `chunk_queue`.
+    SENDING = auto()  # Prefilled, and holds its blocks until the transfer is acknowledged.
+    DECODING = auto()
+    LEAVING = auto()  # Released while a running step uses its blocks.
+    DONE = auto()
+
+
+TRANSITIONS = {
+    State.EXPECTED: {State.WAITING, State.ASKING, State.DECODING, State.DONE},  # A fork starts out decoding.
+    State.WAITING: {State.PREFILLING, State.DONE},
+    State.ASKING: {State.GRANTED, State.DONE},
+    State.GRANTED: {State.DECODING, State.DONE},
+    State.PREFILLING: {State.SENDING, State.DECODING, State.WAITING, State.LEAVING, State.DONE},
+    State.SENDING: {State.DONE},
+    State.DECODING: {State.WAITING, State.LEAVING, State.DONE},
+    State.LEAVING: {State.DONE},
+    State.DONE: set(),
+}
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """Invariant: `blocks` hold the KV of `tokens[:computed]`, and a decoding sequence has one token beyond that."""
+
+    attempt: AttemptId
+    request: Request
+    tokens: list[int]  # The prompt, then the output.
+    choices: tuple[int, ...]  # Several until the first token, where the sequence forks.
+    order: tuple[float, int, int]  # Arrival time, dispatch serial and choice index. Less is older.
+    blocks: list[int]
+    state: State = State.EXPECTED
+    computed: int = 0
+    cached_tokens: int | None = None  # The cache hit of its first prefill, on whichever node.
+    forked_blocks: int = 0  # Leading blocks that it shares with its attempt's other forks.
+    preempted: bool = False
+    cache_tip: Link | None = None  # Its last block that is in the prefix cache.
+
+    @property
+    def arrival_s(self) -> float:
+        return self.order[0]
+
+    @property
+    def output_len(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    def footprint(self, block_size: int) -> int:
+        """The blocks that admitting it takes, cache hits included. A grant also covers the first token."""
+        return -(-(len(self.tokens) + (self.state is State.ASKING)) // block_size)
