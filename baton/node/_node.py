@@ -1,0 +1,124 @@
+"""A running node: one event loop owns gRPC and the core, and the model runs on a thread of its own."""
+
+import asyncio
+import os
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import grpc
+import msgspec
+
+from baton.cluster._channels import bind_server
+from baton.cluster._membership import Registration, Registry
+from baton.core._member import Fingerprint, NodeRecord, Role
+from baton.core._settings import SchedulerConfig
+from baton.core._step import KVShape, StepRunner
+from baton.core._tasks import Tasks
+from baton.node._core import NodeCore, SendReply
+from baton.node._streams import ControllerStreams
+from baton.v1 import _node_pb2_grpc as pb_grpc
+
+_HEARTBEAT_S = 1.0
+
+CoreT = TypeVar("CoreT", bound=NodeCore)
+
+
+@dataclass(frozen=True)
+class NodeIdentity:
+    role: Role
+    rank: int
+    config: SchedulerConfig
+    kv_shape: KVShape
+    fingerprint: Fingerprint
+    registry: Registry
+
+
+class Node(ABC, Generic[CoreT]):
+    def __init__(self, identity: NodeIdentity, load_engine: Callable[[], StepRunner]) -> None:
+        """`load_engine` is called on the model's thread."""
+        self.tasks = Tasks()
+        self.core = self._make_core(identity, incarnation=secrets.token_hex(8))
+        self._identity = identity
+        self._load_engine = load_engine
+        self._model_thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+        self._streams = ControllerStreams(self.core, self._after_event, self.tasks)
+        self._has_news = asyncio.Event()
+        self._server, self.address = bind_server()
+
+    async def start(self) -> None:
+        """Register as starting, load the model, and become ready."""
+        identity = self._identity
+        record = NodeRecord(
+            role=identity.role,
+            rank=identity.rank,
+            incarnation=self.core.incarnation,
+            state="starting",
+            address=self.address,
+            pid=os.getpid(),
+            kernel="",
+            block_size=identity.config.block_size,
+            num_blocks=identity.config.num_blocks,
+            fingerprint=identity.fingerprint,
+        )
+        registration = Registration(identity.registry, record)
+        self.tasks.spawn(registration.hold())
+        engine = await asyncio.get_running_loop().run_in_executor(self._model_thread, self._load_engine)
+        pb_grpc.add_NodeServicer_to_server(self._streams, self._server)
+        self._attach(engine, self._server)
+        await self._server.start()
+        self.tasks.spawn(self._run_steps(engine))
+        self.tasks.spawn(self._beat())
+        registration.update(msgspec.structs.replace(record, state="ready", kernel=engine.kernel))
+
+    async def stop(self) -> None:
+        await self._server.stop(grace=None)
+        await self.tasks.cancel()
+        self._model_thread.shutdown(wait=False)
+
+    @abstractmethod
+    def _make_core(self, identity: NodeIdentity, incarnation: str) -> CoreT: ...
+
+    @abstractmethod
+    def _attach(self, engine: StepRunner, server: grpc.aio.Server) -> None:
+        """Set up this role's end of KV transfers."""
+
+    @abstractmethod
+    def _do(self, work: object) -> None:
+        """Do a piece of work that is particular to this role."""
+
+    def _after_event(self) -> None:
+        self._flush()
+        self._has_news.set()
+
+    def _flush(self) -> None:
+        for work in self.core.take_work():
+            if isinstance(work, SendReply):
+                self._streams.send(*work)
+            else:
+                self._do(work)
+
+    async def _run_steps(self, engine: StepRunner) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._has_news.clear()
+            slices = self.core.start_step(time.monotonic())
+            if not slices:
+                self._flush()
+                await self._has_news.wait()
+                continue
+            running = loop.run_in_executor(self._model_thread, engine.run, slices)
+            self._flush()
+            self.core.finish_step(await running, time.monotonic())
+            # Before the next step starts, because that step reads the blocks that this work copies.
+            self._flush()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(_HEARTBEAT_S)
+            self.core.heartbeat()
+            self._flush()

@@ -1,0 +1,58 @@
+"""A node's end of its controllers' streams."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from baton.core._tasks import Tasks
+from baton.node._core import NodeCore
+from baton.v1 import _node_pb2 as pb
+from baton.v1 import _node_pb2_grpc as pb_grpc
+
+_Replies = asyncio.Queue[pb.Reply | None]  # None ends the stream.
+
+
+class ControllerStreams(pb_grpc.NodeServicer):
+    def __init__(self, core: NodeCore, after_event: Callable[[], None], tasks: Tasks) -> None:
+        self._core = core
+        self._after_event = after_event
+        self._tasks = tasks
+        self._replies: dict[str, _Replies] = {}
+
+    def send(self, controller: str, reply: pb.Reply) -> None:
+        self._replies[controller].put_nowait(reply)
+
+    async def Serve(
+        self, request_iterator: AsyncIterator[pb.Command], context: "grpc.aio.ServicerContext[pb.Command, pb.Reply]"
+    ) -> None:
+        commands = aiter(request_iterator)
+        hello = (await anext(commands, pb.Command())).hello
+        if hello.incarnation != self._core.incarnation:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "another incarnation now has this address")
+        if superseded := self._replies.get(hello.controller):
+            superseded.put_nowait(None)
+        replies = self._replies[hello.controller] = asyncio.Queue()
+        self._core.connect(hello)
+        self._after_event()
+        reader = self._tasks.spawn(self._read(hello.controller, commands, replies))
+        try:
+            while reply := await replies.get():
+                await context.write(reply)
+        finally:
+            reader.cancel()
+            if self._replies.get(hello.controller) is replies:
+                del self._replies[hello.controller]
+                self._core.disconnect(hello.controller)
+                self._after_event()
+
+    async def _read(self, controller: str, commands: AsyncIterator[pb.Command], replies: _Replies) -> None:
+        with contextlib.suppress(grpc.aio.BaseError):
+            async for command in commands:
+                if self._replies.get(controller) is not replies:
+                    break
+                self._core.command(controller, command, time.monotonic())
+                self._after_event()
+        replies.put_nowait(None)

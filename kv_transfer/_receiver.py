@@ -1,0 +1,76 @@
+"""The decode node's end of transfer streams."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+import grpc
+
+from baton.core._request import AttemptId
+from baton.core._tasks import Tasks
+from baton.v1 import _transfer_pb2 as pb
+from kv_transfer import _wire
+from kv_transfer._frames import Frame, TransferRefused
+
+
+class Sink(Protocol):
+    """`received` and `committed` may raise TransferRefused. The sink answers later, through `Receiver.answer`."""
+
+    def asked(self, ask: pb.Ask) -> None: ...
+
+    def received(self, attempt: AttemptId, frame: Frame) -> None: ...
+
+    def committed(self, attempt: AttemptId, commit: pb.Commit) -> None: ...
+
+    def ended(self, attempt: AttemptId, reason: str) -> None: ...
+
+
+class Receiver:
+    def __init__(self, server: grpc.aio.Server, sink: Sink, tasks: Tasks) -> None:
+        self._sink = sink
+        self._tasks = tasks
+        self._answers: dict[AttemptId, asyncio.Queue[pb.Answer]] = {}
+        method: grpc.RpcMethodHandler[bytes, pb.Answer]
+        method = grpc.stream_stream_rpc_method_handler(self._transfer, response_serializer=pb.Answer.SerializeToString)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_wire.SERVICE, {_wire.METHOD: method})])
+
+    def answer(self, attempt: AttemptId, answer: pb.Answer) -> None:
+        self._answers[attempt].put_nowait(answer)
+
+    async def _transfer(self, raw: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, pb.Answer]") -> None:
+        messages = aiter(raw)
+        try:
+            ask = _wire.decode(await anext(messages, b""))
+            if not isinstance(ask, pb.Ask):
+                raise TransferRefused("a transfer must start with an ask")
+            if (attempt := AttemptId(ask.controller, ask.number)) in self._answers:
+                raise TransferRefused("the attempt has already asked")
+        except TransferRefused as error:
+            await context.write(pb.Answer(refusal=str(error)))
+            return
+        answers = self._answers[attempt] = asyncio.Queue()
+        reader = self._tasks.spawn(self._read(attempt, messages))
+        try:
+            self._sink.asked(ask)
+            while (answer := await answers.get()).HasField("grant"):
+                await context.write(answer)
+            await context.write(answer)
+        finally:
+            reader.cancel()
+            self._sink.ended(attempt, "the stream broke")
+            del self._answers[attempt]
+
+    async def _read(self, attempt: AttemptId, messages: AsyncIterator[bytes]) -> None:
+        reason = "the stream ended before its commit"
+        try:
+            async for raw in messages:
+                match _wire.decode(raw):
+                    case Frame() as frame:
+                        self._sink.received(attempt, frame)
+                    case pb.Commit() as commit:
+                        self._sink.committed(attempt, commit)
+                    case _:
+                        raise TransferRefused("the attempt has already asked")
+        except (TransferRefused, grpc.aio.BaseError) as error:
+            reason = str(error)
+        self._sink.ended(attempt, reason)

@@ -1,0 +1,88 @@
+"""The prefill node's end of transfer streams."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
+
+import grpc
+
+from baton.cluster._channels import open_channel
+from baton.core._request import AttemptId
+from baton.core._step import KVStore
+from baton.core._tasks import Tasks
+from baton.v1 import _transfer_pb2 as pb
+from kv_transfer import _wire
+from kv_transfer._frames import Frame, read_frames
+
+_Call = grpc.aio.StreamStreamCall
+_Outbox = asyncio.Queue[Iterable[_wire.Message]]
+
+
+class Listener(Protocol):
+    def answered(self, attempt: AttemptId, answer: pb.Answer) -> None: ...
+
+    def broke(self, attempt: AttemptId, reason: str) -> None: ...
+
+    def sent(self, kv_bytes: int) -> None: ...
+
+
+class _Stream(NamedTuple):
+    incarnation: str
+    outbox: _Outbox
+    cancels: tuple[Callable[[], object], ...]
+
+
+class Sender:
+    def __init__(self, store: KVStore, listener: Listener, tasks: Tasks) -> None:
+        self._store = store
+        self._listener = listener
+        self._tasks = tasks
+        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._streams: dict[AttemptId, _Stream] = {}
+
+    def open(self, attempt: AttemptId, address: str, ask: pb.Ask) -> None:
+        if address not in self._channels:
+            self._channels[address] = open_channel(address)
+        channel = self._channels[address]
+        call = channel.stream_stream(f"/{_wire.SERVICE}/{_wire.METHOD}", _wire.encode, pb.Answer.FromString)()
+        outbox: _Outbox = asyncio.Queue()
+        outbox.put_nowait([ask])
+        writer = self._tasks.spawn(self._write(call, outbox))
+        reader = self._tasks.spawn(self._read(call, attempt, address, channel))
+        self._streams[attempt] = _Stream(ask.incarnation, outbox, (writer.cancel, reader.cancel, call.cancel))
+
+    def send_kv(self, attempt: AttemptId, blocks: list[int], tokens: range) -> None:
+        stream = self._streams[attempt]
+        stream.outbox.put_nowait(read_frames(self._store, blocks, tokens, attempt, stream.incarnation))
+
+    def commit(self, attempt: AttemptId, commit: pb.Commit) -> None:
+        self._streams[attempt].outbox.put_nowait([commit])
+
+    def close(self, attempt: AttemptId) -> None:
+        """No block of the attempt is read after this: its writer is cancelled before it can run again."""
+        for cancel in self._streams.pop(attempt).cancels:
+            cancel()
+
+    async def _write(self, call: "_Call[_wire.Message, pb.Answer]", outbox: _Outbox) -> None:
+        # The reader learns why a call has ended.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while True:
+                for message in await outbox.get():
+                    if isinstance(message, Frame):
+                        self._listener.sent(message.data.nbytes)
+                    await call.write(message)
+
+    async def _read(
+        self, call: "_Call[_wire.Message, pb.Answer]", attempt: AttemptId, address: str, channel: grpc.aio.Channel
+    ) -> None:
+        reason = "the stream ended early"
+        try:
+            async for answer in call:
+                self._listener.answered(attempt, answer)
+        except grpc.aio.AioRpcError as error:
+            reason = f"{error.code().name}: {error.details()}"
+            # The next transfer connects afresh, and a departed node's channel closes with its last call.
+            if self._channels.get(address) is channel:
+                del self._channels[address]
+        self._listener.broke(attempt, reason)

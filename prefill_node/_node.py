@@ -1,0 +1,40 @@
+"""A running prefill node: joins its core to the KV sender."""
+
+import grpc
+
+from baton.core._request import AttemptId
+from baton.core._step import StepRunner
+from baton.node._node import Node, NodeIdentity
+from baton.v1 import _transfer_pb2 as pb
+from kv_transfer._sender import Sender
+from prefill_node._core import CloseTransfer, OpenTransfer, PrefillCore, SendCommit, SendKV
+
+
+class PrefillNode(Node[PrefillCore]):
+    def answered(self, attempt: AttemptId, answer: pb.Answer) -> None:
+        self.core.answer(attempt, answer)
+        self._after_event()
+
+    def broke(self, attempt: AttemptId, reason: str) -> None:
+        self.core.transfer_broke(attempt, reason)
+        self._after_event()
+
+    def sent(self, kv_bytes: int) -> None:
+        self.core.kv_bytes_sent += kv_bytes
+
+    def _make_core(self, identity: NodeIdentity, incarnation: str) -> PrefillCore:
+        return PrefillCore(identity.config, incarnation)
+
+    def _attach(self, engine: StepRunner, server: grpc.aio.Server) -> None:
+        self._sender = Sender(engine.cache, self, self.tasks)
+
+    def _do(self, work: object) -> None:
+        match work:
+            case OpenTransfer():
+                self._sender.open(*work)
+            case SendKV():
+                self._sender.send_kv(*work)
+            case SendCommit():
+                self._sender.commit(*work)
+            case CloseTransfer():
+                self._sender.close(*work)
