@@ -1,0 +1,67 @@
+"""Turns one choice's tokens into text, a token at a time."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from baton.api._tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 4
+_MAX_PENDING_TOKENS = 128  # Each step decodes all that are pending, so a run of invalid bytes must not grow for ever.
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+
+class Detokenizer:
+    """Holds back the bytes of a character until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        """Give `prompt` where the text continues it: some tokenizers drop the space that leads a text."""
+        self._tokenizer = tokenizer
+        context = list(prompt[-_CONTEXT_TOKENS:])
+        ends_cleanly = not tokenizer.backend.decode(context).endswith(_REPLACEMENT)
+        self._stream = DecodeStream(ids=context if ends_cleanly else [], skip_special_tokens=True)
+        self._pending: list[int] = []
+
+    def push(self, token: int) -> str:
+        if token in self._tokenizer.special_ids:
+            return ""
+        self._pending.append(token)
+        try:
+            text: str | None = self._stream.step(self._tokenizer.backend, token)
+        except Exception:  # An invalid byte has changed how earlier ones decode. The library raises nothing narrower.
+            return self.flush()
+        if text is None:
+            return self.flush() if len(self._pending) >= _MAX_PENDING_TOKENS else ""
+        self._pending.clear()
+        return text
+
+    def flush(self) -> str:
+        pending, self._pending = self._pending, []
+        self._stream = DecodeStream(skip_special_tokens=True)
+        text: str = self._tokenizer.backend.decode(pending)
+        return text
+
+
+class StopMatcher:
+    """Holds back text that may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+
+    def push(self, text: str, *, last: bool) -> tuple[str, bool]:
+        """Return the text that is safe to send, and whether a stop has ended it."""
+        text = self._held + text
+        # The stop that is complete first wins, so that the result does not depend on how the text was cut.
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            return text[: min(found)[1]], True
+        safe = len(text) if last else min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe], False
+
+
+def _partial_start(text: str, stop: str) -> int:
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

@@ -1,0 +1,61 @@
+"""Turns prompts and chats into token ids."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tokenizers
+from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import torch.
+
+from baton.api._schema import Message
+from baton.core._errors import RequestError, StartupError
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, max_model_len: int) -> None:
+        try:
+            self._templated: Any = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise StartupError(f"The tokenizer in {folder} cannot be read: {error}. Download it again.") from error
+        self.backend: tokenizers.Tokenizer = self._templated.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.eos_token_ids = frozenset({self._templated.eos_token_id} - {None})
+        self._max_model_len = max_model_len
+        self._max_characters = max_model_len * max(map(len, self.backend.get_vocab()))
+
+    def encode(self, text: str, *, param: str = "prompt", add_special_tokens: bool = True) -> list[int]:
+        self._refuse_if(len(text) > self._max_characters, param)
+        # Only the batch call releases the GIL.
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        if not self._templated.chat_template:
+            raise RequestError("This model has no chat template. Use /v1/completions.", param="messages")
+        self._refuse_if(len(messages) > self._max_model_len, "messages")
+        turns = [_turn(message) for message in messages]
+        try:
+            text = self._templated.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise RequestError(f"The model's chat template rejects the messages: {error}", param="messages") from error
+        return self.encode(text, param="messages", add_special_tokens=False)
+
+    def _refuse_if(self, hopeless: bool, param: str) -> None:
+        """Refuse, without the cost of tokenising, what no tokenisation could make short enough."""
+        if hopeless:
+            message = (
+                f"The prompt is far longer than this model's maximum context length of {self._max_model_len} tokens."
+            )
+            raise RequestError(message, param=param, code="context_length_exceeded")
+
+
+def _turn(message: Message) -> dict[str, str]:
+    content = message.content or ""
+    turn = {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
+    }
+    return turn | {"name": message.name} if message.name else turn

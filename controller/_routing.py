@@ -1,0 +1,68 @@
+"""Which nodes serve an attempt, and which requests no node could ever hold. Pure code."""
+
+from typing import NamedTuple
+
+from baton.core._errors import RequestError
+from baton.core._member import NodeRecord, Role
+from baton.core._request import Request, never_fits
+from baton.core._settings import LocalPrefill
+from controller._budget import DPBudget, Estimate, prefers_local_prefill
+
+
+class Route(NamedTuple):
+    prefill: Estimate | None  # None where the decode node prefills.
+    decode: Estimate | None  # None where the prefill node's token is the last.
+
+
+class Router:
+    def __init__(self, budget: DPBudget, local_prefill: LocalPrefill) -> None:
+        self._budget = budget
+        self._local_prefill = local_prefill
+        # A pool is remembered while its node is away, so that a restart does not turn requests into 400s.
+        self._pools: dict[Role, dict[int, int]] = {"prefill": {}, "decode": {}}
+        self._largest: dict[Role, int] = {}
+
+    def learn(self, record: NodeRecord) -> None:
+        """Note the pool of a node, ready or not."""
+        self._pools[record.role][record.rank] = record.capacity
+        self._largest[record.role] = max(self._pools[record.role].values())
+
+    @property
+    def decode_capacity(self) -> int | None:
+        """The tokens in the largest decode pool."""
+        return self._largest.get("decode")
+
+    def check(self, request: Request, prefill_rank: int | None) -> None:
+        """Refuse a new request that could never run."""
+        if prefill_rank is not None:
+            ranks = self._pools["prefill"]
+            if prefill_rank not in ranks:
+                known = ", ".join(map(str, sorted(ranks))) or "none"
+                message = f"data_parallel_rank {prefill_rank} names no prefill node. The ranks are: {known}."
+                raise RequestError(message, param="data_parallel_rank")
+            _check_pool(len(request.prompt), ranks[prefill_rank], "prefill")
+        _check_pool(request.kv_tokens, self._largest.get("decode"), "decode")
+        if self._local_prefill == "never":
+            _check_pool(len(request.prompt), self._largest.get("prefill"), "prefill")
+
+    def route(self, request: Request, outputs: list[list[int]], prefill_rank: int | None) -> Route | None:
+        """Route the open choices, given what each has accepted. Return None if no ready decode node could hold them."""
+        tokens = request.prompt + outputs[0] if outputs[0] else request.prompt
+        decode = self._budget.pick("decode", request.kv_tokens, tokens, request.cache_salt)
+        if decode is None:
+            return None
+        if len(outputs) > 1 and any(outputs):  # They have forked, and a transfer carries one sequence.
+            return Route(None, decode)
+        prefill = None if prefill_rank is None else self._budget.nodes.get(f"prefill-{prefill_rank}")
+        if prefill is None or prefill.capacity < len(tokens):
+            prefill = self._budget.pick("prefill", len(tokens), tokens, request.cache_salt)
+            if prefill is None or (
+                self._local_prefill == "auto" and prefers_local_prefill(prefill, decode, len(tokens))
+            ):
+                return Route(None, decode)
+        return Route(prefill, decode if request.max_tokens - len(outputs[0]) > 1 else None)
+
+
+def _check_pool(tokens: int, capacity: int | None, role: Role) -> None:
+    if capacity is not None and tokens > capacity:
+        raise RequestError(never_fits(tokens, capacity, role), code="context_length_exceeded")
