@@ -1,0 +1,35 @@
+"""The entry point."""
+
+import logging
+import os
+import sys
+
+import click
+
+from baton.core._errors import BatonError
+
+
+def main() -> None:
+    # gRPC reads these on import. Its log repeats errors that Baton words itself, and no child goes on using gRPC.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    from baton.cli._admin import admin
+    from baton.cli._up import up
+
+    log = logging.getLogger("baton")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    command = click.Group(
+        commands=[up, admin],
+        help="Serve language models with prefill and decode on separate nodes.",
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    try:
+        click.version_option(package_name="baton-serve")(command).main(prog_name="baton", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except BatonError as error:
+        sys.exit(f"Error: {error}")
+    except click.Abort:
+        os._exit(130)  # Interrupted. An ordinary exit would wait for a download's threads to finish their files.

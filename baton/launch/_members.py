@@ -1,0 +1,79 @@
+"""Builds the controller and the nodes from a plan, in the processes that will run them."""
+
+import os
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from baton.cluster._membership import Registry
+from baton.core._fingerprint import fingerprint
+from baton.core._member import Fingerprint
+from baton.core._model_spec import ModelSpec
+from baton.core._settings import Settings
+from baton.core._step import StepRunner
+from baton.launch._plan import NodePlan, Plan
+from baton.node._node import Node, NodeIdentity
+from decode_node._node import DecodeNode
+from prefill_node._node import PrefillNode
+
+if TYPE_CHECKING:
+    from baton.api._front import Front
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a member needs to start. Imports are late, so that torch stays out of the controller and
+    transformers out of the nodes."""
+
+    settings: Settings
+    folder: Path
+    spec: ModelSpec
+    plan: Plan
+    registry: Registry
+
+    def build_front(self) -> "Front":
+        from baton.api._front import Front
+        from baton.api._job import ServedModel
+        from baton.api._tokenizer import Tokenizer
+
+        tokenizer = Tokenizer(self.folder, self.plan.max_model_len)
+        model = ServedModel(
+            name=self.settings.served_model_name or self.settings.model,
+            tokenizer=tokenizer,
+            vocab_size=self.spec.vocab_size,
+            max_model_len=self.plan.max_model_len,
+            eos_token_ids=self.spec.eos_token_ids | tokenizer.eos_token_ids,
+            seeds=random.Random(self.settings.seed),
+        )
+        return Front(self.settings, model, self._fingerprint(), self.registry)
+
+    def build_node(self, node: NodePlan) -> Node[Any]:
+        shape = self.spec.kv_shape(self.plan.dtype)
+        identity = NodeIdentity(node.role, node.rank, node.config, shape, self._fingerprint(), self.registry)
+        return (PrefillNode if node.role == "prefill" else DecodeNode)(identity, lambda: self.load_engine(node))
+
+    def load_engine(self, node: NodePlan) -> StepRunner:
+        if node.cores and hasattr(os, "sched_setaffinity"):
+            # This pins the calling thread and those that it starts. The event loop runs wherever there is room.
+            os.sched_setaffinity(0, node.cores)
+        from baton.engine._engine import Engine
+
+        return Engine(
+            self.folder,
+            dtype=self.plan.dtype,
+            device=node.device,
+            kernel=self.plan.kernel,
+            block_size=node.config.block_size,
+            num_blocks=node.config.num_blocks,
+            max_model_len=self.plan.max_model_len,
+            threads=node.threads,
+            dummy_seed=self._dummy_seed,
+        )
+
+    @property
+    def _dummy_seed(self) -> int | None:
+        return (self.settings.seed or 0) if self.settings.load_format == "dummy" else None
+
+    def _fingerprint(self) -> Fingerprint:
+        return fingerprint(self.folder, self.plan.dtype, self._dummy_seed)

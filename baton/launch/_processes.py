@@ -1,0 +1,41 @@
+"""Makes sure that no process outlives the command that started it."""
+
+import contextlib
+import ctypes
+import signal
+import sys
+from collections.abc import Iterator
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+_libc = ctypes.CDLL(None)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        _libc.prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    """Call this in a child before it execs. It holds even if the parent gets SIGKILL."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def sweeping_descendants() -> Iterator[None]:
+    """On the way out, kill every process that was started within, even one whose parent has gone."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    # A shell that execs this command leaves it its own children, such as a `tee` of the output.
+    inherited = set(psutil.Process().children(recursive=True))
+    try:
+        yield
+    finally:
+        for _ in range(3):  # One may fork as it is killed.
+            strays = set(psutil.Process().children(recursive=True)) - inherited
+            for process in strays:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(strays, timeout=5)
