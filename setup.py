@@ -18,4 +18,4 @@ kernels = Extension(
     optional=True,
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(ext_modules=[kernels], include_package_data=False, options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -21,11 +21,8 @@ def sample(logits: NDArray[np.float32], piece: Slice) -> list[Sample]:
             tokens = [int(scores.argmax())] * len(piece.choices)
         else:
             ids, weights = _candidates(scores, sampling)
-            # Gumbel-max without its outer logarithm: log(w) - log(e) peaks where w / e does.
-            tokens = [
-                int(ids[(weights / _exponentials(sampling.seed, choice, piece.stop, ids)).argmax()])
-                for choice in piece.choices
-            ]
+            noises = (_uniforms(sampling.seed, choice, piece.stop, ids) for choice in piece.choices)
+            tokens = [int(ids[_gumbel_max(weights, noise)]) for noise in noises]
         if not sampling.wants_logprob:
             return [Sample(token) for token in tokens]
         shifted = logits - logits.max()
@@ -55,8 +52,8 @@ def _candidates(scores: _Scores, sampling: Sampling) -> tuple[_Ids, _Scores]:
         scores = scores[ids]
     else:
         ids = np.arange(len(scores))
-    exponents = np.subtract(scores, scores.max(), dtype=np.float64) / sampling.temperature
-    weights = np.exp(exponents.astype(np.float32))
+    # The division is in float64, where no valid temperature rounds to 0.
+    weights = np.exp(((scores - scores.max()) / np.float64(sampling.temperature)).astype(np.float32))
     if sampling.top_p >= 1:
         return ids, weights
 
@@ -77,15 +74,27 @@ def _highest(scores: _Scores, count: int) -> _Ids:
     return np.concatenate([above, np.flatnonzero(scores == least)[: count - len(above)]])
 
 
-def _exponentials(seed: int, choice: int, position: int, ids: _Ids) -> _Scores:
-    """An exponential variate for each token: output number `id` of a SplitMix64 stream keyed by the other three."""
+def _gumbel_max(weights: _Scores, uniforms: _Scores) -> int:
+    """The index at which log(w) plus Gumbel noise peaks, which is where w / -log(1 - u) does."""
+    # That ratio is at most w / u, so few indices can beat any good guess, and only those need a logarithm.
+    bounds = weights / uniforms
+    guess = bounds.argmax()
+    rivals = np.flatnonzero(bounds >= min(weights[guess] / -np.log1p(-uniforms[guess]), bounds[guess]))
+    return int(rivals[(weights[rivals] / -np.log1p(-uniforms[rivals])).argmax()])
+
+
+def _uniforms(seed: int, choice: int, position: int, ids: _Ids) -> _Scores:
+    """A uniform variate for each token: output number `id` of a SplitMix64 stream keyed by the other three."""
     key = np.zeros(1, np.uint64)
     for part in (seed, choice, position):
         key = _scramble(key + np.uint64(part) + _GOLDEN_STEP)
-    bits = _scramble(ids.astype(np.uint64) * _GOLDEN_STEP + key)
-    # 52 bits and a half step lie strictly between 0 and 1, so no variate is 0 or infinite.
-    uniform = ((bits >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
-    return -np.log(uniform)
+    bits = _scramble(ids.view(np.uint64) * _GOLDEN_STEP + key)
+    # The top bits become the fraction of a float between 1 and 2. Setting the last keeps the variate above 0.
+    bits >>= np.uint64(12)
+    bits |= np.uint64(0x3FF0000000000001)
+    uniforms = bits.view(np.float64)
+    uniforms -= 1
+    return uniforms
 
 
 def _scramble(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -37,7 +37,7 @@ def emulated_kernels(tmp_path_factory):
     subprocess.run(
         [sys.executable, "setup.py", "-q", "build_ext", f"--build-lib={folder}", f"--build-temp={folder}"],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"CPPFLAGS": "-DBATON_AVX512_ON_AVX2"},
+        env=os.environ | {"CPPFLAGS": "-DBATON_AVX512_ON_AVX2 -Wno-psabi"},
         check=True,
     )
     spec = importlib.util.spec_from_file_location("_kernels", next(folder.rglob("*.so")))

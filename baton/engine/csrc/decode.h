@@ -42,7 +42,10 @@ INLINE void score_bundle(float *scores, long stride, const float *queries, int h
             Floats key = read_items(keys[i], d, bfloat16);
             for (int head = 0; head < heads; head++) products[head][i] += load(queries + head * dim + d) * key;
         }
-    for (int head = 0; head < heads; head++) *(Quad *)(scores + head * stride) = sum_each(products[head]);
+    for (int head = 0; head < heads; head++) {
+        Quad sums = sum_each(products[head]);
+        memcpy(scores + head * stride, &sums, sizeof sums);
+    }
     for (; d < dim; d++)
         for (int head = 0; head < heads; head++)
             for (int i = 0; i < BUNDLE; i++)

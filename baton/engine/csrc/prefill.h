@@ -38,7 +38,7 @@ INLINE void widen_tile(const Attention *a, Cursor *cursor, long count, float *ti
 INLINE void soften_tile(Queries *q, float *scores, long first, long count, long head_dim) {
     for (int half = 0; half < PANEL; half += LANES) {
         float *column = scores + half, *sums = q->matrices + head_dim * PANEL + half;
-        Ints positions = *(const Ints *)(q->position + half);
+        Ints positions = (Ints)load(q->position + half);
         for (long key = greater(0, positions[0] + 1 - first); key < count; key++) {
             Ints hidden = positions < (int32_t)(first + key);
             store(column + key * PANEL, choose(hidden, splat(-INFINITY), load(column + key * PANEL)));

@@ -10,13 +10,16 @@
 /* Callers pass constants for flags and tile sizes, so that each use compiles to its own branch-free loop. */
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef float Quad __attribute__((vector_size(16)));
 
-INLINE Floats load(const float *from) { return *(const Floats *)from; }
-INLINE void store(float *to, Floats value) { *(Floats *)to = value; }
+/* Only for memory access: as the type of an argument, it crashes GCC on Arm. */
+typedef Floats UnalignedFloats __attribute__((aligned(4), may_alias));
+
+INLINE Floats load(const void *from) { return *(const UnalignedFloats *)from; }
+INLINE void store(float *to, Floats value) { *(UnalignedFloats *)to = value; }
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE Floats maximum(Floats a, Floats b) { return choose(a > b, a, b); }
