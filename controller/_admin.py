@@ -5,31 +5,30 @@ import grpc
 from baton.core._member import ROLES, NodeRecord
 from baton.v1 import _node_pb2, admin_pb2_grpc
 from baton.v1 import admin_pb2 as pb
-from controller._controller import Controller
+from controller._budget import Estimate
+from controller._core import ControllerCore
 
 
 class AdminService(admin_pb2_grpc.AdminServicer):
-    def __init__(self, controller: Controller, model_name: str) -> None:
-        self._controller = controller
+    def __init__(self, core: ControllerCore, model_name: str) -> None:
+        self._core = core
         self._model_name = model_name
 
     async def Status(
         self, request: pb.StatusRequest, context: "grpc.aio.ServicerContext[pb.StatusRequest, pb.StatusResponse]"
     ) -> pb.StatusResponse:
         """Answer from the nodes' newest reports, without asking them."""
-        controller = self._controller
-        records = {node_id: link.record for node_id, link in controller.links.items()} | controller.listed
-        in_order = sorted(records.values(), key=lambda record: (ROLES.index(record.role), record.rank))
+        in_order = sorted(self._core.roster.records(), key=lambda record: (ROLES.index(record.role), record.rank))
         nodes = [self._node_status(record) for record in in_order]
-        return pb.StatusResponse(nodes=nodes, model=self._model_name, requests=len(controller.core.requests))
+        return pb.StatusResponse(nodes=nodes, model=self._model_name, requests=len(self._core.requests))
 
     def _node_status(self, record: NodeRecord) -> pb.NodeStatus:
-        estimate = self._controller.core.budget.nodes.get(record.id)
+        estimate = self._core.budget.nodes.get(record.id)
         report = estimate.report if estimate else _node_pb2.LoadReport()
         return pb.NodeStatus(
             id=record.id,
             role=record.role,
-            state="ready" if estimate else "starting",
+            state=_state(estimate),
             address=record.address,
             pid=record.pid,
             kernel=record.kernel,
@@ -42,5 +41,13 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             kv_bytes_sent=report.kv_bytes_sent,
             kv_bytes_received=report.kv_bytes_received,
             preemptions=report.preemptions,
-            problem=self._controller.problem(record),
+            problem=self._core.roster.problem(record),
         )
+
+
+def _state(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "starting"
+    if estimate.report.draining:
+        return "draining" if estimate.requests else "drained"
+    return "ready"

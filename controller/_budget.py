@@ -1,7 +1,7 @@
 """DPBudget: greedy dispatch on the load reports that ride on the nodes' replies. Pure code."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
@@ -10,9 +10,6 @@ from baton.core._member import NodeRecord, Role
 from baton.core._settings import DispatchMethod
 from baton.v1 import _node_pb2 as pb
 from controller._cache_index import CacheIndex
-
-# A decode node prefills in small chunks between its streams' tokens, so its queue drains about this much slower.
-_LOCAL_PREFILL_COST = 3
 
 _KEYS = {
     "total_tokens": attrgetter("tokens", "requests", "last_number"),
@@ -31,6 +28,7 @@ class _Charge(NamedTuple):
 class Estimate:
     """A node's newest report, plus every dispatch that the report does not include."""
 
+    id: str
     record: NodeRecord
     capacity: int
     tokens: int = 0
@@ -42,7 +40,7 @@ class Estimate:
 
 
 class DPBudget:
-    """The load of every ready node, as one controller knows it."""
+    """The load of every node with an open stream, as one controller knows it."""
 
     def __init__(self, method: DispatchMethod) -> None:
         self.method = method
@@ -53,16 +51,20 @@ class DPBudget:
     def add(self, record: NodeRecord) -> None:
         """Start a node's estimate afresh."""
         self.remove(record.id)
-        self.nodes[record.id] = self._by_role[record.role][record.id] = Estimate(record, record.capacity)
+        self.nodes[record.id] = self._by_role[record.role][record.id] = Estimate(record.id, record, record.capacity)
         self._caches[record.role].add(record.id, record.block_size)
 
     def remove(self, node_id: str) -> None:
         if node := self.nodes.pop(node_id, None):
-            del self._by_role[node.record.role][node_id]
+            self._by_role[node.record.role].pop(node_id, None)
             self._caches[node.record.role].remove(node_id)
 
-    def ready(self, role: Role) -> Collection[Estimate]:
-        return self._by_role[role].values()
+    def ready(self, role: Role) -> Mapping[str, Estimate]:
+        """The nodes that take dispatches, which leaves out those that drain."""
+        return self._by_role[role]
+
+    def is_draining(self, role: Role) -> bool:
+        return any(node.report.draining and node.record.role == role for node in self.nodes.values())
 
     def update(self, node_id: str, report: pb.LoadReport) -> None:
         node = self.nodes[node_id]
@@ -71,6 +73,8 @@ class DPBudget:
         while node.unreported and node.unreported[0].number <= report.last_dispatch:
             node.unreported.popleft()
         node.report = report
+        if report.draining:
+            self._by_role[node.record.role].pop(node_id, None)
         node.requests = report.running + report.waiting + len(node.unreported)
         node.prefill_tokens = report.prefill_tokens + sum(charge.prefill_tokens for charge in node.unreported)
         if node.record.role == "prefill":
@@ -79,19 +83,19 @@ class DPBudget:
             node.tokens = report.kv_tokens + sum(charge.tokens for charge in node.unreported)
         self._caches[node.record.role].update(node_id, report.cache_added, report.cache_evicted)
 
-    def pick(self, role: Role, capacity: int, prompt: list[int], cache_salt: str = "") -> Estimate | None:
-        """Choose among the nodes whose pool holds `capacity` tokens."""
+    def pick(
+        self, role: Role, capacity: int, prompt: list[int], cache_salt: str = "", excluded: Container[str] = ()
+    ) -> Estimate | None:
+        """Choose among the ready nodes whose pool holds `capacity` tokens."""
+        nodes = [each for each in self.ready(role).values() if each.capacity >= capacity and each.id not in excluded]
         if self.method != "cache_aware":
-            fitting = [node for node in self.ready(role) if node.capacity >= capacity]
-            return min(fitting, key=_KEYS[self.method], default=None)
+            return min(nodes, key=_KEYS[self.method], default=None)
         # Taking away what a node has of the prompt ranks the nodes just as adding what it lacks does.
         cached = self._caches[role].cached_tokens(prompt, cache_salt)
-        ranked = [
-            (node.tokens - cached.get(node_id, 0), node.requests, node.last_number, node_id)
-            for node_id, node in self._by_role[role].items()
-            if node.capacity >= capacity
-        ]
-        return self.nodes[min(ranked)[-1]] if ranked else None
+        tokens = [node.tokens - cached.get(node.id, 0) for node in nodes]
+        fewest = min(tokens, default=0)
+        best = [node for node, count in zip(nodes, tokens, strict=True) if count == fewest]
+        return min(best, key=_KEYS["total_requests"], default=None)
 
     def charge(self, node: Estimate, number: int, tokens: int, *, prefills: bool) -> None:
         """Count a dispatch until a report includes it."""
@@ -101,8 +105,3 @@ class DPBudget:
         node.tokens += tokens
         node.prefill_tokens += charge.prefill_tokens
         node.last_number = number
-
-
-def prefers_local_prefill(prefill: Estimate, decode: Estimate, tokens: int) -> bool:
-    """The rule of `--local-prefill auto`. An idle cluster always hands off."""
-    return _LOCAL_PREFILL_COST * (decode.prefill_tokens + tokens) < prefill.tokens + tokens

@@ -1,49 +1,27 @@
 """The life of every request, from its first dispatch to its one end. Pure code: events go in, and work comes out.
 
-The caller passes in one event at a time, and after each does all of `take_work()`, in order. It sends each node its
-commands on one ordered stream, and calls `tick` several times a second while `has_waiting` is true.
+The caller passes in one event at a time, and after each does all of `take_work()`, in order. It keeps each stream's
+messages in order, and calls `tick` several times a second while `has_timers` is true.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
 
 from baton.core._errors import RequestError
-from baton.core._member import NodeRecord
-from baton.core._request import FinishReason, Request
-from baton.core._settings import DispatchMethod, LocalPrefill
+from baton.core._member import Fingerprint, NodeRecord
+from baton.core._request import Request
+from baton.core._settings import SchedulingSettings
 from baton.v1 import _node_pb2 as pb
 from controller._budget import DPBudget
+from controller._roster import Roster
 from controller._routing import Route, Router
+from controller._work import CloseStream, Failed, OpenStream, Output, SendCommand, Work
 
 MAX_RETRIES = 3  # So that a request that crashes nodes cannot take the cluster down.
 FIRST_BACKOFF_S = 0.25
-PATIENCE_S = 30.0  # How long a request waits for a decode node while none is even starting.
-
-
-class SendCommand(NamedTuple):
-    node_id: str
-    command: pb.Command
-
-
-class Output(NamedTuple):
-    """A choice's next token. Each is delivered once, and in order."""
-
-    request_id: int
-    choice: int
-    token: int
-    logprob: float
-    finish_reason: FinishReason | None
-    cached_tokens: int
-
-
-class Failed(NamedTuple):
-    request_id: int
-    error: RequestError
-
-
-Work = SendCommand | Output | Failed
+PATIENCE_S = 30.0  # How long a request waits for a decode node while none is even on its way.
 
 
 @dataclass(slots=True)
@@ -53,6 +31,10 @@ class _Attempt:
     decode: str | None
     decoding: bool = False  # The decode node has sent a token, so the prefill node no longer matters.
 
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(node_id for node_id in (self.decode, self.prefill) if node_id)
+
 
 @dataclass(slots=True)
 class _Life:
@@ -60,29 +42,33 @@ class _Life:
     request: Request
     prefill_rank: int | None
     arrival_s: float
-    outputs: dict[int, list[int]] = field(default_factory=dict)  # The accepted tokens of each open choice.
+    outputs: dict[int, list[int]]  # The accepted tokens of each open choice.
     attempt: _Attempt | None = None
     retries: int = 0
     cached_tokens: int | None = None
 
 
 class ControllerCore:
-    def __init__(self, name: str, method: DispatchMethod, local_prefill: LocalPrefill) -> None:
+    def __init__(
+        self, name: str, settings: SchedulingSettings, fingerprint: Fingerprint, timeout_s: float | None = None
+    ) -> None:
         """`name` is never used again, not even by this controller after a restart."""
+        self.roster = Roster(fingerprint)
+        self.budget = DPBudget(settings.load_balance_method)
+        self.router = Router(self.budget, settings.local_prefill)
+        self.requests: OrderedDict[int, _Life] = OrderedDict()  # Oldest first, so the first deadline is the head's.
         self._name = name
-        self.budget = DPBudget(method)
-        self.router = Router(self.budget, local_prefill)
-        self.requests: dict[int, _Life] = {}
-        self._by_number: dict[int, _Life] = {}
+        self._timeout_s = timeout_s
+        self._by_number: dict[int, tuple[_Life, _Attempt]] = {}
         self._waiting: dict[int, float] = {}  # Requests between attempts, and from when each may start its next.
-        self._decode_starting = False
+        self._decode_expected_s = float("-inf")  # When a decode node was last seen on its way.
         self._request_ids = count()
         self._numbers = count(1)
         self._work: list[Work] = []
 
     @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
+    def has_timers(self) -> bool:
+        return bool(self._waiting or self.roster.has_dials or (self._timeout_s and self.requests))
 
     def take_work(self) -> list[Work]:
         work, self._work = self._work, []
@@ -97,8 +83,13 @@ class ControllerCore:
         return life.id
 
     def cancel(self, request_id: int) -> None:
-        if life := self.requests.get(request_id):
-            self._end(life)
+        if life := self.requests.pop(request_id, None):
+            self._abort(life)
+            self._waiting.pop(request_id, None)
+
+    def fail(self, request_id: int, error: RequestError) -> None:
+        self._work.append(Failed(request_id, error))
+        self.cancel(request_id)
 
     def stop_choice(self, request_id: int, choice: int) -> None:
         """End one choice early, as when its text has reached a stop string."""
@@ -106,95 +97,92 @@ class ControllerCore:
         if life is None or life.outputs.pop(choice, None) is None:
             return
         if not life.outputs:
-            self._end(life)
+            self.cancel(request_id)
         elif life.attempt:
             self._tell(life.attempt, pb.Abort(number=life.attempt.number, choice=choice))
 
-    def members_changed(self, records: Collection[NodeRecord]) -> None:
-        """The list of nodes has changed. A node enters routing with its stream, not with this."""
-        self._decode_starting = any(each.role == "decode" and each.state == "starting" for each in records)
-        for record in records:
+    def members_changed(self, records: Iterable[NodeRecord], now: float) -> None:
+        """Take etcd's list of nodes. A node enters routing only with its stream's first reply."""
+        replaced = self.roster.update(records, now)
+        self._lose(replaced, now)
+        self._work += map(CloseStream, replaced)
+        for record in self.roster.paired():
             self.router.learn(record)
-
-    def node_connected(self, record: NodeRecord, now: float) -> None:
-        """A stream to a node has opened. If there was another, `node_lost` has been called."""
-        self.router.learn(record)
-        self.budget.add(record)
         self.tick(now)
 
-    def hello(self, record: NodeRecord) -> pb.Command:
-        """Make the command that opens a stream."""
-        by_cache = self.budget.method == "cache_aware"
-        return pb.Command(
-            hello=pb.Hello(controller=self._name, incarnation=record.incarnation, wants_cache_changes=by_cache)
-        )
-
-    def node_lost(self, node_id: str, now: float) -> None:
-        self.budget.remove(node_id)
-        for life in list(self._by_number.values()):
-            attempt = life.attempt
-            assert attempt is not None
-            if node_id == attempt.decode or (node_id == attempt.prefill and not attempt.decoding):
-                self._retry(life, f"{node_id} was lost", now, wait_s=0)
-            elif node_id == attempt.prefill:
-                attempt.prefill = None
+    def stream_broke(self, node_id: str, reason: str, now: float) -> None:
+        self.roster.stream_broke(node_id, reason, now)
+        self._lose([node_id], now)
+        self.tick(now)
 
     def reply(self, node_id: str, reply: pb.Reply, now: float) -> None:
+        if node_id not in self.budget.nodes:
+            self.roster.stream_opened(node_id)
+            self.budget.add(self.roster.dialled[node_id])
         self.budget.update(node_id, reply.report)
         for token in reply.tokens:
-            if life := self._by_number.get(token.number):
-                self._accept(life, node_id, token)
+            if found := self._by_number.get(token.number):
+                self._accept(*found, node_id, token)
         for failure in reply.failures:
-            life = self._by_number.get(failure.number)
-            if life is None or life.attempt is None or life.attempt.decoding:
-                continue
-            if failure.code == pb.Failure.RESOURCE_EXHAUSTED:
-                self._fail(life, RequestError(failure.reason, code="context_length_exceeded"))
-            else:
-                cause = f"its KV transfer from {node_id} failed: {failure.reason}"
-                self._retry(life, cause, now, wait_s=FIRST_BACKOFF_S * 2**life.retries)
+            if found := self._by_number.get(failure.number):
+                self._refused(*found, failure, now)
 
     def tick(self, now: float) -> None:
-        for request_id, from_s in list(self._waiting.items()):
-            life = self.requests[request_id]
+        by_cache = self.budget.method == "cache_aware"
+        for record in self.roster.take_dials(now):
+            hello = pb.Hello(controller=self._name, incarnation=record.incarnation, wants_cache_changes=by_cache)
+            self._work += OpenStream(record), SendCommand(record.id, pb.Command(hello=hello))
+        while self._timeout_s and (oldest := next(iter(self.requests.values()), None)):
+            if now - oldest.arrival_s < self._timeout_s:
+                break
+            message = f"The request did not finish in {self._timeout_s:g} s (--request-timeout)."
+            self.fail(oldest.id, RequestError(message, status=504, code="timeout"))
+        if self._waiting:
+            self._start_waiting(now)
+
+    def _start_waiting(self, now: float) -> None:
+        if self.roster.expects_decode_node() or self.budget.is_draining("decode"):
+            self._decode_expected_s = now
+        for request_id, from_s in sorted(self._waiting.items()):
             if now >= from_s:
-                self._start(life, now)
-            if life.attempt is None and now >= from_s + PATIENCE_S and not self._decode_starting:
-                message = f"No decode node that could hold the request has been ready for {PATIENCE_S:.0f} s."
-                self._fail(life, RequestError(message, status=503))
+                self._start(self.requests[request_id], now)
+            if request_id in self._waiting and now >= max(from_s, self._decode_expected_s) + PATIENCE_S:
+                message = f"No decode node that could hold the request has been ready for {PATIENCE_S:g} s."
+                self.fail(request_id, RequestError(message, status=503))
 
     def _start(self, life: _Life, now: float) -> None:
-        route = self.router.route(life.request, list(life.outputs.values()), life.prefill_rank)
-        if route is None:
-            self._waiting.setdefault(life.id, now)
-        else:
+        # The last try depends on one node alone.
+        may_hand_off = life.retries < MAX_RETRIES
+        outputs = list(life.outputs.values())
+        if route := self.router.route(life.request, outputs, life.prefill_rank, now, may_hand_off=may_hand_off):
             self._waiting.pop(life.id, None)
             self._dispatch(life, route, now)
+        else:
+            self._waiting.setdefault(life.id, now)
 
     def _dispatch(self, life: _Life, route: Route, now: float) -> None:
         prefill, decode = route
         number = next(self._numbers)
-        life.attempt = _Attempt(number, prefill.record.id if prefill else None, decode.record.id if decode else None)
-        self._by_number[number] = life
-        dispatch = pb.Dispatch(
-            number=number,
-            age_s=now - life.arrival_s,
-            request=life.request.to_wire(),
-            choices=[pb.Choice(index=index, output=output) for index, output in life.outputs.items()],
-        )
+        life.attempt = _Attempt(number, prefill.id if prefill else None, decode.id if decode else None)
+        self._by_number[number] = life, life.attempt
+        command = pb.Command()
+        dispatch = command.dispatch
+        dispatch.number, dispatch.age_s = number, now - life.arrival_s
+        life.request.write(dispatch.request)
+        for index, output in life.outputs.items():
+            dispatch.choices.add(index=index, output=output)
         if prefill and decode:
             dispatch.receiver.address, dispatch.receiver.incarnation = decode.record.address, decode.record.incarnation
-            dispatch.expect_ask = True
-        command = pb.Command(dispatch=dispatch)
         tokens = len(life.request.prompt) + sum(map(len, life.outputs.values()))
         for node in decode, prefill:
             if node:
                 self.budget.charge(node, number, tokens, prefills=node is (prefill or decode))
-                self._work.append(SendCommand(node.record.id, command))
+                self._work.append(SendCommand(node.id, command))
 
-    def _accept(self, life: _Life, node_id: str, token: pb.Token) -> None:
-        assert life.attempt is not None
-        life.attempt.decoding |= node_id == life.attempt.decode
+    def _accept(self, life: _Life, attempt: _Attempt, node_id: str, token: pb.Token) -> None:
+        if not attempt.decoding and node_id == attempt.decode:
+            attempt.decoding = True
+            self.router.backoff.succeeded(attempt.nodes)
         # The decode node repeats the prefill node's token, so it leaves no gap: any other position is a repeat.
         output = life.outputs.get(token.choice)
         if output is None or token.position != len(output):
@@ -207,27 +195,36 @@ class ControllerCore:
         if reason:
             del life.outputs[token.choice]
             if not life.outputs:
-                self._end(life)
+                self.cancel(life.id)
 
-    def _retry(self, life: _Life, cause: str, now: float, wait_s: float) -> None:
+    def _refused(self, life: _Life, attempt: _Attempt, failure: pb.Failure, now: float) -> None:
+        if failure.code == pb.Failure.RESOURCE_EXHAUSTED:
+            self.fail(life.id, RequestError(failure.reason, code="context_length_exceeded"))
+        elif not attempt.decoding:  # Otherwise only the acknowledgement was lost.
+            self.router.backoff.failed(attempt.nodes, now)
+            cause = f"its KV transfer from {attempt.prefill} to {attempt.decode} failed: {failure.reason}"
+            self._retry(life, attempt, cause, now + FIRST_BACKOFF_S * 2**life.retries)
+
+    def _lose(self, node_ids: list[str], now: float) -> None:
+        """Retry what depended on nodes whose streams have gone."""
+        for node_id in node_ids:
+            for life, attempt in list(self._by_number.values()):
+                if node_id == attempt.decode or (node_id == attempt.prefill and not attempt.decoding):
+                    self._retry(life, attempt, f"{node_id} was lost", now)
+                elif node_id == attempt.prefill:
+                    attempt.prefill = None
+            self.budget.remove(node_id)
+
+    def _retry(self, life: _Life, attempt: _Attempt, cause: str, from_s: float) -> None:
         self._abort(life)
-        if life.retries == MAX_RETRIES:
-            message = f"The request failed {MAX_RETRIES + 1} times, the last because {cause}."
-            self._fail(life, RequestError(message, status=503))
-            return
-        life.retries += 1
-        self._waiting[life.id] = now + wait_s
-        if not wait_s:
-            self._start(life, now)
-
-    def _fail(self, life: _Life, error: RequestError) -> None:
-        self._work.append(Failed(life.id, error))
-        self._end(life)
-
-    def _end(self, life: _Life) -> None:
-        self._abort(life)
-        del self.requests[life.id]
-        self._waiting.pop(life.id, None)
+        # A node that said it would leave was not crashed by this request.
+        if not any(self.budget.nodes[each].report.draining for each in attempt.nodes):
+            life.retries += 1
+        if life.retries > MAX_RETRIES:
+            message = f"The request failed {life.retries} times, the last because {cause}."
+            self.fail(life.id, RequestError(message, status=503))
+        else:
+            self._waiting[life.id] = from_s
 
     def _abort(self, life: _Life) -> None:
         """However an attempt ends, every node that was told of it hears so."""
@@ -237,6 +234,5 @@ class ControllerCore:
             self._tell(attempt, pb.Abort(number=attempt.number))
 
     def _tell(self, attempt: _Attempt, abort: pb.Abort) -> None:
-        for node_id in attempt.decode, attempt.prefill:
-            if node_id in self.budget.nodes:
-                self._work.append(SendCommand(node_id, pb.Command(abort=abort)))
+        command = pb.Command(abort=abort)
+        self._work += [SendCommand(each, command) for each in attempt.nodes if each in self.roster.dialled]

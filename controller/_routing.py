@@ -6,7 +6,11 @@ from baton.core._errors import RequestError
 from baton.core._member import NodeRecord, Role
 from baton.core._request import Request, never_fits
 from baton.core._settings import LocalPrefill
-from controller._budget import DPBudget, Estimate, prefers_local_prefill
+from controller._backoff import PairBackoff
+from controller._budget import DPBudget, Estimate
+
+# A decode node prefills in small chunks between its streams' tokens, so its queue drains about this much slower.
+_LOCAL_PREFILL_COST = 3
 
 
 class Route(NamedTuple):
@@ -16,6 +20,7 @@ class Route(NamedTuple):
 
 class Router:
     def __init__(self, budget: DPBudget, local_prefill: LocalPrefill) -> None:
+        self.backoff = PairBackoff()
         self._budget = budget
         self._local_prefill = local_prefill
         # A pool is remembered while its node is away, so that a restart does not turn requests into 400s.
@@ -45,22 +50,29 @@ class Router:
         if self._local_prefill == "never":
             _check_pool(len(request.prompt), self._largest.get("prefill"), "prefill")
 
-    def route(self, request: Request, outputs: list[list[int]], prefill_rank: int | None) -> Route | None:
+    def route(
+        self, request: Request, outputs: list[list[int]], prefill_rank: int | None, now: float, *, may_hand_off: bool
+    ) -> Route | None:
         """Route the open choices, given what each has accepted. Return None if no ready decode node could hold them."""
         tokens = request.prompt + outputs[0] if outputs[0] else request.prompt
         decode = self._budget.pick("decode", request.kv_tokens, tokens, request.cache_salt)
         if decode is None:
             return None
-        if len(outputs) > 1 and any(outputs):  # They have forked, and a transfer carries one sequence.
+        forked = len(outputs) > 1 and any(outputs)  # A transfer carries one sequence.
+        if forked or not may_hand_off:
             return Route(None, decode)
-        prefill = None if prefill_rank is None else self._budget.nodes.get(f"prefill-{prefill_rank}")
-        if prefill is None or prefill.capacity < len(tokens):
-            prefill = self._budget.pick("prefill", len(tokens), tokens, request.cache_salt)
-            if prefill is None or (
-                self._local_prefill == "auto" and prefers_local_prefill(prefill, decode, len(tokens))
-            ):
+        resting = self.backoff.resting(decode.id, now)
+        prefill = None if prefill_rank is None else self._budget.ready("prefill").get(f"prefill-{prefill_rank}")
+        if prefill is None or prefill.capacity < len(tokens) or prefill.id in resting:
+            prefill = self._budget.pick("prefill", len(tokens), tokens, request.cache_salt, resting)
+            if prefill is None or self._prefers_local(prefill, decode, len(tokens)):
                 return Route(None, decode)
         return Route(prefill, decode if request.max_tokens - len(outputs[0]) > 1 else None)
+
+    def _prefers_local(self, prefill: Estimate, decode: Estimate, tokens: int) -> bool:
+        """An idle cluster always hands off."""
+        local, remote = _LOCAL_PREFILL_COST * (decode.prefill_tokens + tokens), prefill.tokens + tokens
+        return self._local_prefill == "auto" and local < remote
 
 
 def _check_pool(tokens: int, capacity: int | None, role: Role) -> None:

@@ -73,7 +73,7 @@ class DecodeCore(NodeCore):
         return request.kv_tokens
 
     def _accept(self, sequences: list[Sequence], dispatch: pb.Dispatch) -> None:
-        if not dispatch.expect_ask:
+        if not dispatch.HasField("receiver"):
             for sequence in sequences:
                 self.scheduler.ledger.move(sequence, State.WAITING)
 

@@ -21,23 +21,26 @@ from controller._controller import Controller
 _Kind = type[ChatBody | CompletionBody]
 
 
-def make_app(controller: Controller, model: ServedModel) -> Starlette:
-    api = _Api(controller, model)
+def make_app(controller: Controller, model: ServedModel, max_requests: int) -> Starlette:
+    api = _Api(controller, model, max_requests)
     routes = [
         Route("/v1/chat/completions", partial(api.complete, ChatBody), methods=["POST"]),
         Route("/v1/completions", partial(api.complete, CompletionBody), methods=["POST"]),
         Route("/v1/models", api.list_models),
         Route("/v1/models/{name:path}", api.get_model),
         Route("/health", api.health),
+        Route("/live", api.live),
     ]
     kinds = RequestError, HTTPException, ClientDisconnect, Exception
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, _handle_error))
 
 
 class _Api:
-    def __init__(self, controller: Controller, model: ServedModel) -> None:
+    def __init__(self, controller: Controller, model: ServedModel, max_requests: int) -> None:
         self._controller = controller
         self._model = model
+        self._max_requests = max_requests
+        self._in_progress = 0
         self._card: Json = {
             "id": model.name,
             "object": "model",
@@ -47,7 +50,7 @@ class _Api:
         }
 
     async def complete(self, kind: _Kind, request: Request) -> Response:
-        return UntilHangUp(partial(self._generate, kind, await read_body(request)))
+        return UntilHangUp(partial(self._admit, kind, await read_body(request)))
 
     async def list_models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [self._card]})
@@ -60,6 +63,20 @@ class _Api:
         if not self._controller.healthy:
             raise RequestError("The cluster is not ready. `baton admin status` shows its nodes.", status=503)
         return json_response({"status": "ok"})
+
+    async def live(self, request: Request) -> Response:
+        return json_response({"status": "ok"})
+
+    async def _admit(self, kind: _Kind, raw: bytes, stream: EventStream) -> Response | None:
+        """Refuse before parsing, so that the excess of an overload costs next to nothing."""
+        if self._in_progress >= self._max_requests:
+            message = f"{self._max_requests} requests are in progress (--max-num-queued-reqs). Try again shortly."
+            raise RequestError(message, status=429, code="rate_limit_exceeded")
+        self._in_progress += 1
+        try:
+            return await self._generate(kind, raw, stream)
+        finally:
+            self._in_progress -= 1
 
     async def _generate(self, kind: _Kind, raw: bytes, stream: EventStream) -> Response | None:
         controller, model = self._controller, self._model

@@ -12,7 +12,7 @@ from baton.cluster._channels import bind_server
 from baton.cluster._membership import Registration, Registry
 from baton.cluster._ports import http_url, listen
 from baton.core._errors import RequestError
-from baton.core._member import ControllerRecord, Fingerprint
+from baton.core._member import ControllerRecord, Fingerprint, Restart
 from baton.core._settings import Settings
 from baton.v1 import admin_pb2_grpc
 from controller._admin import AdminService
@@ -20,43 +20,65 @@ from controller._controller import Controller
 
 # Longer than common clients and proxies keep an idle connection, so that they never reuse one that is being closed.
 _KEEP_ALIVE_S = 650
+# A client that takes no byte for this long loses its connection, and with it its request.
+_UNREAD_TIMEOUT_S = 120
 _FAREWELL_S = 2.0
 
 
 class Front:
-    def __init__(self, settings: Settings, model: ServedModel, fingerprint: Fingerprint, registry: Registry) -> None:
-        self.controller = Controller(settings, fingerprint, registry)
+    def __init__(
+        self,
+        settings: Settings,
+        model: ServedModel,
+        fingerprint: Fingerprint,
+        registry: Registry,
+        index: int = 0,
+        restart: Restart | None = None,
+    ) -> None:
+        self.controller = Controller(settings, fingerprint, registry, restarted=restart is not None)
         self.tasks = self.controller.tasks
-        self._socket: socket.socket = listen(settings.host, settings.port, "--port")
-        self._admin, admin_address = bind_server(settings.admin_port)
-        admin_pb2_grpc.add_AdminServicer_to_server(AdminService(self.controller, model.name), self._admin)
-        app = make_app(self.controller, model)
-        self._http = uvicorn.Server(
-            uvicorn.Config(
-                app, http="httptools", ws="none", lifespan="off", log_config=None, access_log=False,
-                server_header=False, timeout_keep_alive=_KEEP_ALIVE_S,
-            )
-        )  # fmt: skip
+        port, admin_port = settings.ports(index)
+        self._socket = listen(settings.host, port, "--port")
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Connections inherit it.
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_S * 1000)
+        self._admin, admin_address = bind_server(admin_port)
+        admin_pb2_grpc.add_AdminServicer_to_server(AdminService(self.controller.core, model.name), self._admin)
+        config = uvicorn.Config(
+            make_app(self.controller, model, settings.max_num_queued_reqs),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        self._http = uvicorn.Server(config)
         record = ControllerRecord(
-            id="controller-0",
+            id=f"controller-{index}",
             incarnation=self.controller.incarnation,
-            url=http_url(settings.host, settings.port),
+            url=http_url(settings.host, port),
             admin_address=admin_address,
             pid=os.getpid(),
         )
         self._registration = Registration(registry, record)
         self._shutdown_timeout_s = settings.shutdown_timeout
+        self._delay_s = restart.delay_s if restart else 0
 
     async def start(self) -> None:
+        await asyncio.sleep(self._delay_s)
         self.controller.start()
         self.tasks.spawn(self._registration.hold())
         await self._admin.start()
         self._serving = self.tasks.spawn(self._http.serve([self._socket]))
 
-    async def stop(self) -> None:
-        """Take no more requests, and give those in progress until the shutdown timeout."""
+    async def drain(self) -> None:
+        """Take no more connections, and give the requests in progress until the shutdown timeout."""
         self._http.should_exit = True
         await asyncio.wait([self._serving], timeout=self._shutdown_timeout_s)
+
+    async def stop(self) -> None:
+        self._http.should_exit = True
         self.controller.fail_all(RequestError("The server is shutting down.", status=503))
         await asyncio.wait([self._serving], timeout=_FAREWELL_S)
         await self._admin.stop(grace=None)

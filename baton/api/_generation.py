@@ -8,8 +8,9 @@ from baton.api._job import Job
 from baton.api._text import Detokenizer, StopMatcher
 from baton.api._tokenizer import Tokenizer
 from baton.core._request import FinishReason
-from controller._controller import Controller, Ticket
-from controller._core import Output
+from controller._controller import Controller
+from controller._ticket import Ticket
+from controller._work import Output
 
 
 class Delta(NamedTuple):

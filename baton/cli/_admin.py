@@ -6,11 +6,9 @@ from typing import Any
 import click
 import grpc
 from google.protobuf.message import Message
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
-from rich.text import Text
 
+from baton.cli._table import print_table
 from baton.cluster._channels import DIRECT
 from baton.core._errors import BatonError
 from baton.v1 import admin_pb2 as pb
@@ -44,13 +42,8 @@ def status(address: str, as_json: bool) -> None:
         )
         for node in reply.nodes
     ]
-    table = Table(
-        "Node", "State", "Kernel", "Blocks", "Running", "Waiting", "Served", "KV moved", box=None, pad_edge=False
-    )
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
     click.echo(f"{reply.model}, requests in progress: {reply.requests}\n")
-    Console(width=200).print(table)
+    print_table(["Node", "State", "Kernel", "Blocks", "Running", "Waiting", "Served", "KV moved"], rows)
     for node in reply.nodes:
         if node.problem:
             click.echo(f"{node.id}: {node.problem}")

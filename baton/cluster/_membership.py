@@ -113,7 +113,7 @@ class Registration:
         self._changed.set()
 
     async def hold(self) -> None:
-        """Register, and again whenever the lease is lost. Cancelling this removes the record."""
+        """Register, and again whenever the lease or the record is lost. Cancelling this removes the record."""
         while True:
             with contextlib.suppress(*ETCD_ERRORS):
                 async with self._registry.connect() as client:
@@ -130,7 +130,7 @@ class Registration:
         self._changed.set()
         # Refreshing an expired lease raises nothing, and returns a TTL of 0.
         while (reply := await client.refresh_lease(lease_id)) and reply.TTL > 0:
-            if self._changed.is_set():
+            if self._changed.is_set() or not await client.get(self._key):
                 self._changed.clear()
                 await client.put(self._key, encode_record(self._record), lease=lease_id)
             with contextlib.suppress(TimeoutError):

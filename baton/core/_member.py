@@ -23,6 +23,14 @@ class Fingerprint(msgspec.Struct, frozen=True):
         return [name for name in self.__struct_fields__ if getattr(self, name) != getattr(other, name)]
 
 
+class Restart(msgspec.Struct, frozen=True):
+    """Why a member is starting again, and how long it must wait first."""
+
+    failures: int
+    reason: str
+    delay_s: float
+
+
 class NodeRecord(msgspec.Struct, frozen=True, kw_only=True):
     role: Role
     rank: int
@@ -34,6 +42,8 @@ class NodeRecord(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int
     num_blocks: int
     fingerprint: Fingerprint
+    failures: int = 0  # Of its predecessors, in a row.
+    problem: str = ""  # While it starts: what ended the last one.
 
     @property
     def id(self) -> str:

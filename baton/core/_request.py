@@ -37,17 +37,16 @@ class Request:
             return "stop"
         return "length" if output_len >= self.max_tokens else None
 
-    def to_wire(self) -> pb.Request:
-        return pb.Request(
-            prompt=self.prompt,
-            max_tokens=self.max_tokens,
-            sampling={name: getattr(self.sampling, name) for name in _SAMPLING_FIELDS},
-            stop_token_ids=self.stop_token_ids,
-            cache_salt=self.cache_salt,
-        )
+    def write(self, message: pb.Request) -> None:
+        """Fill a message in place, which spares a copy of the prompt."""
+        message.prompt.extend(self.prompt)
+        message.stop_token_ids.extend(self.stop_token_ids)
+        message.max_tokens, message.cache_salt = self.max_tokens, self.cache_salt
+        for name in _SAMPLING_FIELDS:
+            setattr(message.sampling, name, getattr(self.sampling, name))
 
     @classmethod
-    def from_wire(cls, message: pb.Request) -> Self:
+    def read(cls, message: pb.Request) -> Self:
         sampling = Sampling(**{name: getattr(message.sampling, name) for name in _SAMPLING_FIELDS})
         stops = frozenset(message.stop_token_ids)
         return cls(list(message.prompt), message.max_tokens, sampling, stops, message.cache_salt)

@@ -131,11 +131,18 @@ class Settings(SchedulingSettings):
     host: str = Field("127.0.0.1", min_length=1, description="The address that HTTP listens on.")
     port: Port = Field(8000, description="The HTTP port.")
     admin_port: Port = Field(8001, description="The gRPC admin port, on loopback.")
+    controllers: int = Field(1, ge=1, le=64, description="Controllers. Each next one takes both ports + 2.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
-    max_num_queued_reqs: Positive = Field(4096, description="Requests in progress at once. More get 429.")
+    max_num_queued_reqs: Positive = Field(4096, description="Requests in progress on a controller. More get 429.")
+    request_timeout: float | None = Field(None, gt=0, description="Seconds in which a request must end. Default: none.")
+    step_timeout: float = Field(300.0, gt=0, description="Seconds after which a model step counts as hung.")
     shutdown_timeout: float = Field(30.0, ge=0, description="Seconds that requests get to finish at shutdown.")
     etcd: str | None = Field(None, description="HOST:PORT of an etcd to use. Default: start a private one.")
     cluster_name: str = Field("baton", pattern=r"^[A-Za-z0-9_.-]+$", description="Prefixes etcd keys and actor names.")
+
+    def ports(self, controller: int) -> tuple[int, int]:
+        """A controller's HTTP port and admin port."""
+        return self.port + 2 * controller, self.admin_port + 2 * controller
 
 
 def flag(field_name: str) -> str:

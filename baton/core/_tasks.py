@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, NoReturn
+from typing import Any
 
 
 class Tasks:
-    """Unlike a TaskGroup, this outlives the call that made it. Its owner awaits `crash`."""
+    """Unlike a TaskGroup, this outlives the call that made it. Its owner awaits `unless_crashed`."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
-        self._errors: asyncio.Queue[BaseException] = asyncio.Queue()
+        self._errors: asyncio.Queue[BaseException | None] = asyncio.Queue()
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(coroutine)
@@ -18,9 +18,11 @@ class Tasks:
         task.add_done_callback(self._finished)
         return task
 
-    async def crash(self) -> NoReturn:
-        """Raise the first error of any task."""
-        raise await self._errors.get()
+    async def unless_crashed(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run `coroutine` to its end, but raise the first error of any task as soon as there is one."""
+        self.spawn(coroutine).add_done_callback(lambda _: self._errors.put_nowait(None))
+        if error := await self._errors.get():
+            raise error
 
     async def cancel(self) -> None:
         running = list(self._running)

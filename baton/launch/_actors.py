@@ -1,17 +1,20 @@
-"""The Ray actor that hosts one member. Ray only places and restarts it: no request passes through Ray."""
+"""The Ray actor that hosts one member. Ray only places it: no request passes through Ray."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import uvloop
 
-from baton.core._errors import StartupError
+from baton.core._errors import BatonError
 from baton.core._tasks import Tasks
+
+_LOOP_TIMEOUT_S = 20
 
 _log = logging.getLogger(__name__)
 
@@ -21,37 +24,58 @@ class Member(Protocol):
 
     async def start(self) -> None: ...
 
+    async def drain(self) -> None: ...
+
     async def stop(self) -> None: ...
 
 
+class Liveness(NamedTuple):
+    phase: Literal["starting", "running", "drained", "failed"]
+    pid: int
+    reason: str = ""
+
+
 class MemberActor:
-    """A restart reruns only `__init__`, so that is what starts the member, on an event loop of its own."""
+    """Runs a member on an event loop of its own. Once the member has drained or failed, the actor awaits its end."""
 
     def __init__(self, build: Callable[[], Member]) -> None:
         logging.basicConfig(format="%(message)s", level=logging.WARNING)
-        self._started: Future[str] = Future()
-        threading.Thread(target=lambda: uvloop.run(self._run(build)), name="loop", daemon=True).start()
+        self._liveness = Liveness("starting", os.getpid())
+        self._loop = uvloop.new_event_loop()
+        self._leave = asyncio.Event()
+        self._life = asyncio.run_coroutine_threadsafe(self._live(build), self._loop)
+        threading.Thread(target=self._loop.run_forever, name="loop", daemon=True).start()
+        signal.signal(signal.SIGTERM, lambda *_: self._loop.call_soon_threadsafe(self._leave.set))
 
-    def started(self) -> str:
-        """Wait for the start to end. Return why it failed, or nothing."""
-        return self._started.result()
+    def check(self) -> Liveness:
+        if self._liveness.phase == "running":
+            try:
+                asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result(_LOOP_TIMEOUT_S)
+            except TimeoutError:
+                return self._liveness._replace(phase="failed", reason="its event loop hung")
+        return self._liveness
 
-    def stop(self) -> None:
-        if not self.started():
-            asyncio.run_coroutine_threadsafe(self._member.stop(), self._loop).result()
+    def drain(self) -> None:
+        self._loop.call_soon_threadsafe(self._leave.set)
+        if self._liveness.phase == "running":
+            self._life.result()
 
-    async def _run(self, build: Callable[[], Member]) -> None:
-        self._loop = asyncio.get_running_loop()
+    async def _live(self, build: Callable[[], Member]) -> None:
         try:
-            self._member = build()
-            await self._member.start()
+            async with contextlib.AsyncExitStack() as stack:
+                member = build()
+                await member.start()
+                # Stopping breaks the member's streams, so that its requests are retried at once.
+                stack.push_async_callback(member.stop)
+                self._liveness = self._liveness._replace(phase="running")
+                await member.tasks.unless_crashed(self._drain_when_told(member))
+            self._liveness = self._liveness._replace(phase="drained", reason="it was told to stop")
         except Exception as error:
-            self._started.set_result(str(error) if isinstance(error, StartupError) else repr(error))
-            return
-        self._started.set_result("")
-        try:
-            await self._member.tasks.crash()
-        except Exception:
-            # A member that has lost a task may hang its requests. One that exits has them retried, and is restarted.
-            _log.exception("A background task died, so this process exits")
-            os._exit(1)
+            if not isinstance(error, BatonError):
+                _log.exception("This member has a fault")
+            reason = str(error) if isinstance(error, BatonError) else repr(error)
+            self._liveness = self._liveness._replace(phase="failed", reason=reason)
+
+    async def _drain_when_told(self, member: Member) -> None:
+        await self._leave.wait()
+        await member.drain()

@@ -1,14 +1,12 @@
 """Finds or fetches the etcd server, and runs a private one on loopback."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -19,6 +17,7 @@ from baton.core._errors import StartupError
 from baton.launch._processes import die_with_parent
 
 _START_TIMEOUT_S = 20
+_REVIVE_PAUSE_S = 5
 
 _log = logging.getLogger(__name__)
 
@@ -54,41 +53,59 @@ async def _fetch(scratch: Path) -> Path:
     return scratch / "prefix" / "bin" / "etcd"
 
 
-@contextlib.contextmanager
-def private_etcd(folder: Path, port: int | None = None) -> Iterator[tuple[int, "subprocess.Popen[bytes]"]]:
-    """Run an etcd that keeps its data in `folder`. Yield its client port and its process, once it answers."""
-    free, peer_port = free_ports(2)
-    port = port or free
-    client_url, peer_url = f"http://{LOOPBACK}:{port}", f"http://{LOOPBACK}:{peer_port}"
-    command = [
-        str(find_etcd()),
-        f"--data-dir={folder / 'etcd'}",
-        f"--listen-client-urls={client_url}",
-        f"--advertise-client-urls={client_url}",
-        f"--listen-peer-urls={peer_url}",
-        f"--initial-advertise-peer-urls={peer_url}",
-        f"--initial-cluster=default={peer_url}",
-        "--auto-compaction-retention=1",
-    ]
-    log = folder / "etcd.log"
-    with log.open("wb") as output:
-        # An empty environment, since etcd refuses a flag that an ETCD_* variable also sets. A session of its own, so
-        # that Ctrl-C does not reach it before the cluster has drained.
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env={}, start_new_session=True,
-            preexec_fn=die_with_parent,
-        )  # fmt: skip
-    try:
+class PrivateEtcd:
+    """An etcd on loopback that keeps its data in `folder`. It can be started again, on the same port."""
+
+    def __init__(self, folder: Path) -> None:
+        self.port, peer_port = free_ports(2)
+        self.data = folder / "etcd"
+        self._log = folder / "etcd.log"
+        client_url, peer_url = f"http://{LOOPBACK}:{self.port}", f"http://{LOOPBACK}:{peer_port}"
+        self._command = [
+            str(find_etcd()),
+            f"--data-dir={self.data}",
+            f"--listen-client-urls={client_url}",
+            f"--advertise-client-urls={client_url}",
+            f"--listen-peer-urls={peer_url}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            f"--initial-cluster=default={peer_url}",
+            "--auto-compaction-retention=1",
+        ]
+
+    def start(self) -> None:
+        """Return once it answers."""
+        with self._log.open("wb") as output:
+            self.process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={},  # etcd refuses a flag that an ETCD_* variable also sets.
+                start_new_session=True,  # So that Ctrl-C does not reach it before the cluster has drained.
+                preexec_fn=die_with_parent,
+            )
         deadline = time.monotonic() + _START_TIMEOUT_S
-        while _count_members(Registry(LOOPBACK, port, "")) is None:
-            if process.poll() is not None or time.monotonic() > deadline:
-                last_words = " ".join(log.read_text(errors="replace").splitlines()[-2:])
-                raise StartupError(f"{command[0]} did not start ({last_words}). Name a running one with --etcd.")
+        while _count_members(Registry(LOOPBACK, self.port, "")) is None:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                last_words = " ".join(self._log.read_text(errors="replace").splitlines()[-2:])
+                raise StartupError(f"{self._command[0]} did not start ({last_words}). Name a running one with --etcd.")
             time.sleep(0.05)
-        yield port, process
-    finally:
-        process.kill()
-        process.wait()
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def revive(self) -> None:
+        """Start it again if it has died. It comes back empty, and the members register again."""
+        if self.process.poll() is not None:
+            _log.warning("etcd has died. Starting it again")
+            shutil.rmtree(self.data, ignore_errors=True)
+            try:
+                self.start()
+            except StartupError as error:
+                _log.warning("%s", error)
+                time.sleep(_REVIVE_PAUSE_S)
 
 
 def existing_etcd(address: str, cluster_name: str) -> Registry:

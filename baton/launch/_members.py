@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from baton.cluster._membership import Registry
 from baton.core._fingerprint import fingerprint
-from baton.core._member import Fingerprint
+from baton.core._member import Fingerprint, Restart
 from baton.core._model_spec import ModelSpec
 from baton.core._settings import Settings
 from baton.core._step import StepRunner
@@ -32,7 +32,7 @@ class Blueprint:
     plan: Plan
     registry: Registry
 
-    def build_front(self) -> "Front":
+    def build_front(self, index: int, restart: Restart | None) -> "Front":
         from baton.api._front import Front
         from baton.api._job import ServedModel
         from baton.api._tokenizer import Tokenizer
@@ -46,11 +46,20 @@ class Blueprint:
             eos_token_ids=self.spec.eos_token_ids | tokenizer.eos_token_ids,
             seeds=random.Random(self.settings.seed),
         )
-        return Front(self.settings, model, self._fingerprint(), self.registry)
+        return Front(self.settings, model, self._fingerprint(), self.registry, index, restart)
 
-    def build_node(self, node: NodePlan) -> Node[Any]:
-        shape = self.spec.kv_shape(self.plan.dtype)
-        identity = NodeIdentity(node.role, node.rank, node.config, shape, self._fingerprint(), self.registry)
+    def build_node(self, node: NodePlan, restart: Restart | None) -> Node[Any]:
+        identity = NodeIdentity(
+            role=node.role,
+            rank=node.rank,
+            config=node.config,
+            kv_shape=self.spec.kv_shape(self.plan.dtype),
+            fingerprint=self._fingerprint(),
+            registry=self.registry,
+            step_timeout_s=self.settings.step_timeout,
+            shutdown_timeout_s=self.settings.shutdown_timeout,
+            restart=restart,
+        )
         return (PrefillNode if node.role == "prefill" else DecodeNode)(identity, lambda: self.load_engine(node))
 
     def load_engine(self, node: NodePlan) -> StepRunner:

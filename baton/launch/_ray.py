@@ -31,6 +31,8 @@ def _environment(home: Path) -> dict[str, str]:
         # Baton sizes its own memory and assigns its own devices.
         "RAY_memory_monitor_refresh_ms": "0",
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        # Or every process exits a minute after Ray's head does, though serving needs no head.
+        "RAY_gcs_rpc_server_reconnect_timeout_s": str(10**8),
         "RAY_DEDUP_LOGS": "0",
         # Or glibc maps and unmaps every KV frame.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),

@@ -18,7 +18,7 @@ from baton.core._errors import StartupError
 from baton.core._model_spec import ModelSpec
 from baton.core._settings import Settings
 from baton.launch._download import find_model
-from baton.launch._etcd import existing_etcd, private_etcd
+from baton.launch._etcd import PrivateEtcd, existing_etcd
 from baton.launch._machine import Machine
 from baton.launch._members import Blueprint
 from baton.launch._plan import Plan, make_plan
@@ -27,6 +27,7 @@ from baton.launch._ray import private_ray
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _JOIN_TIMEOUT_S = 60
+_POLL_S = 0.5
 _MAX_TEMP_ROOT_LEN = 20  # Ray's sockets go below it, and a socket's path is limited to 107 bytes.
 
 _log = logging.getLogger(__name__)
@@ -53,26 +54,36 @@ def run_cluster(settings: Settings, on_ready: Callable[[], None]) -> None:
             root = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _MAX_TEMP_ROOT_LEN else "/tmp"
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="baton-", dir=root)))
             stack.enter_context(sweeping_descendants())
+            etcd = None
             if registry is None:
-                registry = Registry(LOOPBACK, stack.enter_context(private_etcd(scratch))[0], settings.cluster_name)
+                etcd = PrivateEtcd(scratch)
+                etcd.start()
+                registry = Registry(LOOPBACK, etcd.port, settings.cluster_name)
             stack.enter_context(private_ray(scratch, settings.cluster_name))
             on_signal(_interrupt)  # Ray has put in a handler of its own.
-            from baton.launch._placement import Placement  # It imports Ray, which reads its environment then.
-
-            placement = Placement(Blueprint(settings, folder, spec, plan, registry))
-            placement.wait_until_started()
-            _wait_until_healthy(settings)
-            on_ready()
-            try:
-                while True:
-                    time.sleep(3600)
-            except KeyboardInterrupt:
-                _log.info(
-                    "Stopping. Requests get %g s to finish; Ctrl-C again ends them now.", settings.shutdown_timeout
-                )
-                placement.drain()
+            _serve(Blueprint(settings, folder, spec, plan, registry), etcd, on_ready)
         finally:
             on_signal(signal.SIG_IGN)
+
+
+def _serve(blueprint: Blueprint, etcd: PrivateEtcd | None, on_ready: Callable[[], None]) -> None:
+    from baton.launch._reconciler import Reconciler  # It imports Ray, which reads its environment then.
+
+    settings, reconciler = blueprint.settings, Reconciler(blueprint)
+    while not reconciler.have_started():
+        time.sleep(_POLL_S)
+    for index in range(settings.controllers):
+        _wait_until_healthy(http_url(settings.host, settings.ports(index)[0]))
+    on_ready()
+    try:
+        while True:
+            time.sleep(_POLL_S)
+            reconciler.poll()
+            if etcd:
+                etcd.revive()
+    except KeyboardInterrupt:
+        _log.info("Stopping. Requests get %g s to finish; Ctrl-C again ends them now.", settings.shutdown_timeout)
+        reconciler.drain()
 
 
 def _interrupt(*_: object) -> NoReturn:
@@ -80,10 +91,15 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def _check_ports(settings: Settings) -> None:
-    if settings.port == settings.admin_port:
-        raise StartupError(f"--port and --admin-port are both {settings.port}. Change one of them.")
-    listen(settings.host, settings.port, "--port").close()
-    listen(LOOPBACK, settings.admin_port, "--admin-port").close()
+    pairs = [settings.ports(index) for index in range(settings.controllers)]
+    if len({port for pair in pairs for port in pair if port < 2**16}) < 2 * len(pairs):
+        raise StartupError(
+            f"--port {settings.port} and --admin-port {settings.admin_port} do not give each controller two ports of "
+            "its own. Each next controller takes both ports + 2. Change one of them."
+        )
+    for port, admin_port in pairs:
+        listen(settings.host, port, "--port").close()
+        listen(LOOPBACK, admin_port, "--admin-port").close()
 
 
 def _announce(settings: Settings, plan: Plan) -> None:
@@ -94,10 +110,9 @@ def _announce(settings: Settings, plan: Plan) -> None:
         _log.warning("The nodes run on plain torch, which is several times slower than a compiled kernel.")
 
 
-def _wait_until_healthy(settings: Settings) -> None:
-    deadline = time.monotonic() + _JOIN_TIMEOUT_S
+def _wait_until_healthy(url: str) -> None:
+    address, deadline = urlsplit(url).netloc, time.monotonic() + _JOIN_TIMEOUT_S
     while time.monotonic() < deadline:
-        address = urlsplit(http_url(settings.host, settings.port)).netloc
         with contextlib.suppress(OSError), contextlib.closing(http.client.HTTPConnection(address, timeout=5)) as client:
             client.request("GET", "/health")
             if client.getresponse().status == 200:

@@ -41,6 +41,7 @@ class NodeCore(ABC):
         self.incarnation = incarnation
         self.scheduler = Scheduler(config)
         self.attempts: dict[AttemptId, list[Sequence]] = {}
+        self.draining = False
         self.requests_served = 0
         self.kv_bytes_sent = 0
         self.kv_bytes_received = 0
@@ -117,7 +118,7 @@ class NodeCore(ABC):
         """Move the hand-offs along as far as the last events allow."""
 
     def _dispatch(self, attempt: AttemptId, dispatch: pb.Dispatch, now: float) -> None:
-        request = Request.from_wire(dispatch.request)
+        request = Request.read(dispatch.request)
         needed, capacity = self._kv_tokens(request, len(dispatch.choices[0].output)), self.scheduler.config.capacity
         if needed > capacity:
             self._fail(attempt, pb.Failure.RESOURCE_EXHAUSTED, never_fits(needed, capacity, self.role))
@@ -191,6 +192,7 @@ class NodeCore(ABC):
             "kv_bytes_sent": self.kv_bytes_sent,
             "kv_bytes_received": self.kv_bytes_received,
             "preemptions": self.scheduler.preemptions,
+            "draining": self.draining,
         }
         replies: list[object] = []
         for controller, stream in self._streams.items():
@@ -198,16 +200,13 @@ class NodeCore(ABC):
             if stream.wants_cache_changes:
                 changes.update(cache_changes)
             if reply.tokens or reply.failures or changes or news != stream.reported:
-                report = pb.LoadReport(
-                    incarnation=self.incarnation,
-                    serial=next(self._reports),
-                    last_dispatch=stream.last_dispatch,
-                    cache_added=[digest for digest, added in changes.items() if added],
-                    cache_evicted=[digest for digest, added in changes.items() if not added],
-                )
+                report = reply.report
+                report.incarnation, report.serial = self.incarnation, next(self._reports)
+                report.last_dispatch = stream.last_dispatch
                 for name, value in figures.items():
                     setattr(report, name, value)
-                reply.report.CopyFrom(report)
+                for digest, added in changes.items():
+                    (report.cache_added if added else report.cache_evicted).append(digest)
                 replies.append(SendReply(controller, reply))
                 stream.reply, stream.cache_changes, stream.reported = pb.Reply(), {}, news
         return replies

@@ -15,7 +15,8 @@ import msgspec
 
 from baton.cluster._channels import bind_server
 from baton.cluster._membership import Registration, Registry
-from baton.core._member import Fingerprint, NodeRecord, Role
+from baton.core._errors import BatonError
+from baton.core._member import Fingerprint, NodeRecord, Restart, Role
 from baton.core._settings import SchedulerConfig
 from baton.core._step import KVShape, StepRunner
 from baton.core._tasks import Tasks
@@ -24,6 +25,7 @@ from baton.node._streams import ControllerStreams
 from baton.v1 import _node_pb2_grpc as pb_grpc
 
 _HEARTBEAT_S = 1.0
+_DRAIN_POLL_S = 0.2
 
 CoreT = TypeVar("CoreT", bound=NodeCore)
 
@@ -36,6 +38,9 @@ class NodeIdentity:
     kv_shape: KVShape
     fingerprint: Fingerprint
     registry: Registry
+    step_timeout_s: float
+    shutdown_timeout_s: float
+    restart: Restart | None = None
 
 
 class Node(ABC, Generic[CoreT]):
@@ -67,6 +72,12 @@ class Node(ABC, Generic[CoreT]):
         )
         registration = Registration(identity.registry, record)
         self.tasks.spawn(registration.hold())
+        if restart := identity.restart:
+            problem = f"it is restarting, because {restart.reason}"
+            if restart.delay_s:
+                problem += f". After {restart.failures} failures in a row, it waits {restart.delay_s:g} s first"
+            registration.update(msgspec.structs.replace(record, failures=restart.failures, problem=problem))
+            await asyncio.sleep(restart.delay_s)
         engine = await asyncio.get_running_loop().run_in_executor(self._model_thread, self._load_engine)
         pb_grpc.add_NodeServicer_to_server(self._streams, self._server)
         self._attach(engine, self._server)
@@ -74,6 +85,16 @@ class Node(ABC, Generic[CoreT]):
         self.tasks.spawn(self._run_steps(engine))
         self.tasks.spawn(self._beat())
         registration.update(msgspec.structs.replace(record, state="ready", kernel=engine.kernel))
+
+    async def drain(self) -> None:
+        """Leave routing, and wait until idle or the shutdown timeout. Controllers retry what is left elsewhere."""
+        self.core.draining = True
+        self._flush()
+        deadline = time.monotonic() + self._identity.shutdown_timeout_s
+        # The first sleep lets dispatches that are already on their way arrive.
+        await asyncio.sleep(_DRAIN_POLL_S)
+        while self.core.attempts and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_S)
 
     async def stop(self) -> None:
         await self._server.stop(grace=None)
@@ -113,7 +134,9 @@ class Node(ABC, Generic[CoreT]):
                 continue
             running = loop.run_in_executor(self._model_thread, engine.run, slices)
             self._flush()
-            self.core.finish_step(await running, time.monotonic())
+            if not (await asyncio.wait([running], timeout=self._identity.step_timeout_s))[0]:
+                raise BatonError(f"a model step took over {self._identity.step_timeout_s:g} s (--step-timeout)")
+            self.core.finish_step(running.result(), time.monotonic())
             # Before the next step starts, because that step reads the blocks that this work copies.
             self._flush()
 

@@ -28,20 +28,18 @@ class Hello(_message.Message):
     def __init__(self, controller: _Optional[str] = ..., incarnation: _Optional[str] = ..., wants_cache_changes: _Optional[bool] = ...) -> None: ...
 
 class Dispatch(_message.Message):
-    __slots__ = ("number", "age_s", "request", "choices", "receiver", "expect_ask")
+    __slots__ = ("number", "age_s", "request", "choices", "receiver")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
-    EXPECT_ASK_FIELD_NUMBER: _ClassVar[int]
     number: int
     age_s: float
     request: Request
     choices: _containers.RepeatedCompositeFieldContainer[Choice]
     receiver: Receiver
-    expect_ask: bool
-    def __init__(self, number: _Optional[int] = ..., age_s: _Optional[float] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., receiver: _Optional[_Union[Receiver, _Mapping]] = ..., expect_ask: _Optional[bool] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., age_s: _Optional[float] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., receiver: _Optional[_Union[Receiver, _Mapping]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("prompt", "max_tokens", "sampling", "stop_token_ids", "cache_salt")
@@ -144,7 +142,7 @@ class Failure(_message.Message):
     def __init__(self, number: _Optional[int] = ..., code: _Optional[_Union[Failure.Code, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class LoadReport(_message.Message):
-    __slots__ = ("incarnation", "serial", "last_dispatch", "running", "waiting", "kv_tokens", "prefill_tokens", "blocks_held", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "cache_added", "cache_evicted")
+    __slots__ = ("incarnation", "serial", "last_dispatch", "running", "waiting", "kv_tokens", "prefill_tokens", "blocks_held", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "cache_added", "cache_evicted", "draining")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     LAST_DISPATCH_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +157,7 @@ class LoadReport(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     CACHE_ADDED_FIELD_NUMBER: _ClassVar[int]
     CACHE_EVICTED_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
     serial: int
     last_dispatch: int
@@ -173,4 +172,5 @@ class LoadReport(_message.Message):
     preemptions: int
     cache_added: _containers.RepeatedScalarFieldContainer[int]
     cache_evicted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, incarnation: _Optional[str] = ..., serial: _Optional[int] = ..., last_dispatch: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., blocks_held: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., cache_added: _Optional[_Iterable[int]] = ..., cache_evicted: _Optional[_Iterable[int]] = ...) -> None: ...
+    draining: bool
+    def __init__(self, incarnation: _Optional[str] = ..., serial: _Optional[int] = ..., last_dispatch: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., blocks_held: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., cache_added: _Optional[_Iterable[int]] = ..., cache_evicted: _Optional[_Iterable[int]] = ..., draining: _Optional[bool] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""Runs the real dispatch, scheduler and hand-off code on a simulated clock and network."""

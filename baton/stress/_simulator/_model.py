@@ -1,0 +1,53 @@
+"""Stands in for the model: what steps and transfers cost, and an engine that computes nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton.core._step import KVShape, Sample, Slice
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The defaults are worked out, not measured. docs/simulator.md has the arithmetic."""
+
+    step_s: float = 7e-3
+    token_s: float = 30e-6
+    prefill_pair_s: float = 1.3e-9  # For each pair of a new token and one that it attends to.
+    decode_context_s: float = 50e-9  # For each token that a decode attends to.
+    transfer_token_s: float = 10e-6
+    latency_s: float = 100e-6
+    jitter_s: float = 0.0
+    restart_s: float = 5.0
+
+    def of_step(self, slices: Sequence[Slice]) -> float:
+        total_s = self.step_s
+        for piece in slices:
+            tokens = piece.stop - piece.start
+            # A chunk reads its context once, like a decode, and then has arithmetic of its own.
+            total_s += tokens * self.token_s + piece.stop * self.decode_context_s
+            total_s += (tokens - 1) * (piece.start + piece.stop) / 2 * self.prefill_pair_s
+        return total_s
+
+
+class BlankEngine:
+    """Its KV is zeros, and so are its tokens. It is its own cache."""
+
+    kernel = "none"
+    shape = KVShape(layers=1, heads=1, head_dim=1, item_bytes=1)
+
+    @property
+    def cache(self) -> "BlankEngine":
+        return self
+
+    def run(self, slices: Sequence[Slice]) -> list[list[Sample]]:
+        sample = Sample(0)
+        return [[sample] * len(piece.choices) for piece in slices]
+
+    def read(self, blocks: Sequence[int], tokens: range, layers: range) -> memoryview:
+        return memoryview(bytes(len(tokens) * self.shape.token_bytes))
+
+    def write(self, blocks: Sequence[int], tokens: range, layers: range, data: memoryview) -> None:
+        """There is nothing to keep."""
+
+    def copy_block(self, source: int, target: int) -> None:
+        """There is nothing to copy."""

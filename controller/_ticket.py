@@ -1,0 +1,37 @@
+"""Where a request's outputs wait for their reader."""
+
+import asyncio
+from collections import deque
+
+from baton.core._errors import RequestError
+from controller._work import Failed, Output
+
+_BATCH = 256
+
+
+class Ticket:
+    """Delivery never waits, so a slow reader holds up no one. `max_tokens` bounds what piles up for it."""
+
+    def __init__(self, request_id: int) -> None:
+        self.id = request_id
+        self._outputs: deque[Output] = deque()
+        self._error: RequestError | None = None
+        self._has_news = asyncio.Event()
+
+    def deliver(self, work: Output | Failed) -> None:
+        if isinstance(work, Output):
+            self._outputs.append(work)
+        else:
+            self._error = work.error
+        self._has_news.set()
+
+    async def take(self) -> list[Output]:
+        """Wait for at least one output, or raise the request's error once all are taken."""
+        if self._outputs:
+            await asyncio.sleep(0)  # A reader that is catching up takes turns with the others.
+        while not self._outputs:
+            if self._error:
+                raise self._error
+            self._has_news.clear()
+            await self._has_news.wait()
+        return [self._outputs.popleft() for _ in range(min(_BATCH, len(self._outputs)))]

@@ -1,0 +1,42 @@
+"""What the controller's core asks its caller to do."""
+
+from typing import NamedTuple
+
+from baton.core._errors import RequestError
+from baton.core._member import NodeRecord
+from baton.core._request import FinishReason
+from baton.v1 import _node_pb2 as pb
+
+
+class OpenStream(NamedTuple):
+    record: NodeRecord
+
+
+class CloseStream(NamedTuple):
+    """Nothing more from this stream may be passed in."""
+
+    node_id: str
+
+
+class SendCommand(NamedTuple):
+    node_id: str
+    command: pb.Command
+
+
+class Output(NamedTuple):
+    """A choice's next token. Each is delivered once, and in order."""
+
+    request_id: int
+    choice: int
+    token: int
+    logprob: float
+    finish_reason: FinishReason | None
+    cached_tokens: int
+
+
+class Failed(NamedTuple):
+    request_id: int
+    error: RequestError
+
+
+Work = OpenStream | CloseStream | SendCommand | Output | Failed
