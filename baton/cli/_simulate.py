@@ -130,9 +130,7 @@ def _create(path: Path) -> TextIO:
 def _print_result(result: dict[str, Any]) -> None:
     for fault in result["faults"]:
         click.echo(fault)
-    click.echo(
-        f"{result['completed']} requests completed and {result['failed']} failed, in {result['duration']:.2f} s"
-    )
+    click.echo(f"{result['completed']} requests completed and {result['failed']} failed, in {result['duration']:.2f} s")
     causes = sorted(result["failures"].items(), key=lambda item: -item[1])
     for cause, count in causes[:_CAUSES_SHOWN]:
         click.echo(f"  {count} failed: {cause}")

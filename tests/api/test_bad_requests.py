@@ -1,0 +1,117 @@
+"""A bad request gets a 4xx in OpenAI's error shape, and disturbs no other."""
+
+import asyncio
+import io
+import json
+
+from baton.api._schema import MAX_BODY_BYTES
+from tests.rig import MAX_MODEL_LEN, prompt
+
+USER = {"role": "user", "content": "hi"}
+
+BAD_COMPLETIONS = [
+    ({"prompt": None}, "prompt"),
+    ({"prompt": ""}, "prompt"),
+    ({"prompt": []}, "prompt"),
+    ({"prompt": [[]]}, "prompt"),
+    ({"prompt": ["a", "b"]}, "prompt"),
+    ({"prompt": [1, "b"]}, "prompt"),
+    ({"prompt": [True]}, "prompt[0]"),
+    ({"prompt": [260]}, "prompt"),
+    ({"prompt": [-1]}, "prompt"),
+    ({"prompt": [10**30]}, "prompt"),
+    ({"prompt": "x" * 5_000_000}, "prompt"),
+    ({"max_tokens": 0}, "max_tokens"),
+    ({"max_tokens": "5"}, "max_tokens"),
+    ({"max_tokens": 10**15}, "prompt"),
+    ({"temperature": -1}, "temperature"),
+    ({"top_p": 1.5}, "top_p"),
+    ({"top_k": -2}, "top_k"),
+    ({"n": 129}, "n"),
+    ({"n": 3, "best_of": 2}, "best_of"),
+    ({"best_of": 2, "stream": True}, "best_of"),
+    ({"presence_penalty": 3}, "presence_penalty"),
+    ({"repetition_penalty": 0}, "repetition_penalty"),
+    ({"stop": ["a"] * 65}, "stop"),
+    ({"stop": [""]}, "stop[0]"),
+    ({"stop_token_ids": [2**40]}, "stop_token_ids"),
+    ({"data_parallel_rank": 1}, "data_parallel_rank"),
+    ({"logprobs": 0}, "logprobs"),
+    ({"echo": True}, "echo"),
+    ({"logit_bias": {"5": 1}}, "logit_bias"),
+    ({"temprature": 0}, "temprature"),
+]
+BAD_CHATS = [
+    ({"messages": []}, "messages"),
+    ({"messages": [USER] * 600}, "messages"),
+    ({"messages": [{"role": "robot", "content": "hi"}]}, "messages[0].role"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+    ({"messages": [{"role": "user", "content": "reject me"}]}, "messages"),
+    ({"tools": [{"type": "function"}]}, "tools"),
+    ({"response_format": {"type": "json_object"}}, "response_format"),
+]
+
+
+def refusal(reply):
+    status, body = reply
+    assert set(body) == {"error"}
+    assert set(body["error"]) == {"message", "type", "param", "code"}
+    return status, body["error"]
+
+
+async def test_each_bad_field_is_named_while_another_request_runs_on(rig):
+    rig.dials["decode-0"].step_s.value = 0.005
+    bystander = asyncio.create_task(rig.matches_reference(prompt(20), 100))
+    for path, good, cases in (
+        ("/v1/completions", {"prompt": "hi"}, BAD_COMPLETIONS),
+        ("/v1/chat/completions", {"messages": [USER]}, BAD_CHATS),
+    ):
+        for change, param in cases:
+            status, error = refusal(await rig.call("POST", path, data=io.BytesIO(json.dumps(good | change).encode())))
+            assert (status, error["param"]) == (400, param), error
+    await bystander
+
+
+async def test_t3_errors_come_before_any_stream(rig):
+    status, error = refusal(await rig.post(prompt(MAX_MODEL_LEN), stream=True))
+    assert (status, error["code"]) == (400, "context_length_exceeded")
+    assert refusal(await rig.call("POST", "/v1/completions", data='{"prompt": '))[0] == 400
+    status, error = refusal(await rig.post("hi", model="other"))
+    assert (status, error["code"]) == (404, "model_not_found")
+
+
+async def test_bodies_that_are_not_usable_json_are_refused_by_cause(rig):
+    cases = {
+        b"": "not a valid JSON object",
+        b"[1]": "not a valid JSON object",
+        b'{"prompt": "\xff"}': "not a valid JSON object",
+        b'{"prompt": "\\ud800"}': "not a valid JSON object",
+        b'{"prompt": "a", "temperature": 1e999}': "not a valid JSON object",
+        b'{"prompt": "a", "metadata": %s}' % (b"[" * 128 + b"]" * 128): "nested over 128",
+        b'{"prompt": "a", "metadata": %s}' % (b"[" * 100_000 + b"]" * 100_000): "nested over 128",
+    }
+    for body, cause in cases.items():
+        status, error = refusal(await rig.call("POST", "/v1/completions", data=body))
+        assert (status, cause in error["message"]) == (400, True), error
+    status, error = refusal(await rig.call("POST", "/v1/completions", data=io.BytesIO(bytes(MAX_BODY_BYTES + 1))))
+    assert (status, "32 MiB" in error["message"]) == (413, True)
+
+
+async def test_unknown_routes_use_the_same_shape(rig):
+    calls = ("GET", "/v1/nothing"), ("GET", "/v1/completions"), ("GET", "/v1/models/acme/other")
+    assert [refusal(await rig.call(*call))[0] for call in calls] == [404, 405, 404]
+
+
+async def test_nulls_neutral_values_and_extremes_are_accepted(rig):
+    neutral = {"logprobs": None, "stop": None, "echo": False, "logit_bias": {}, "min_p": 0, "stream_options": None}
+    extremes = {"top_k": 10**12, "top_p": 0, "seed": -(10**30), "temperature": 50}
+    for prompt_form in "hi", ["hi"], [107, 108], [[107, 108]]:
+        reply = await rig.complete(prompt_form, 2, ignore_eos=True, **neutral, **extremes)
+        assert reply["choices"][0]["prompt_token_ids"] == [107, 108]
+
+
+async def test_h12_twenty_prompts_that_are_too_long_leave_room_for_the_next(rig):
+    replies = await asyncio.gather(*(rig.post(prompt(MAX_MODEL_LEN + 1, name)) for name in range(20)))
+    assert [status for status, _ in replies] == [400] * 20
+    await rig.matches_reference(prompt(20), 4)
+    await rig.until_idle()

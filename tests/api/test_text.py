@@ -1,0 +1,68 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from baton.api._text import Detokenizer, StopMatcher
+from baton.api._tokenizer import Tokenizer
+from tests.tokenizer import VOCAB_SIZE, ids
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tokenizer_folder):
+    return Tokenizer(tokenizer_folder, 100)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    """Decodes as Llama 2's does: it drops a leading space, and falls back on bytes."""
+    pieces = ["▁one", "▁two", "<0xC3>", "<0xA9>", "<0xFF>"]
+    backend = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    return Tokenizer(folder, 100)
+
+
+def detokenize(tokenizer, tokens, prompt=()):
+    stream = Detokenizer(tokenizer, prompt)
+    return "".join(map(stream.push, tokens)) + stream.flush()
+
+
+@given(tokens=st.lists(st.integers(0, VOCAB_SIZE + 5), max_size=30), prompt=st.lists(st.integers(3, 258), max_size=6))
+def test_token_by_token_equals_all_at_once_and_never_repeats_the_prompt(tokenizer, tokens, prompt):
+    assert detokenize(tokenizer, tokens, prompt) == tokenizer.backend.decode(tokens)
+
+
+def test_a_long_run_of_invalid_bytes_is_released_in_pieces(tokenizer):
+    stream = Detokenizer(tokenizer)
+    assert len("".join(stream.push(ids("é")[1]) for _ in range(1000))) > 800
+
+
+def test_a_completion_keeps_the_space_after_its_prompt(sentencepiece):
+    assert (detokenize(sentencepiece, [1, 0], prompt=[0]), detokenize(sentencepiece, [1, 0])) == (" two one", "two one")
+
+
+def test_a_byte_that_spoils_earlier_ones_does_not_end_the_stream(sentencepiece):
+    assert detokenize(sentencepiece, [2, 3, 4, 0]) == "é\N{REPLACEMENT CHARACTER} one"
+
+
+@given(
+    st.lists(st.text("ab", max_size=3), min_size=1, max_size=8),
+    st.lists(st.text("ab", min_size=1, max_size=4), max_size=3),
+)
+def test_stops_give_the_same_text_however_it_is_cut(pieces, stops):
+    whole = "".join(pieces)
+    ends = (whole[:end] for end in range(len(whole) + 1))
+    stopped = next(
+        (min(text.removesuffix(stop) for stop in stops) for text in ends if text.endswith(tuple(stops))), None
+    )
+    matcher, sent, hit = StopMatcher(stops), "", False
+    for index, piece in enumerate(pieces):
+        if not hit:
+            text, hit = matcher.push(piece, last=index == len(pieces) - 1)
+            sent += text
+    assert (sent, hit) == ((whole, False) if stopped is None else (stopped, True))

@@ -1,0 +1,126 @@
+"""Processes of a real cluster die, freeze and drain. The tests share one cluster, and the last one cripples it."""
+
+import asyncio
+import os
+import signal
+
+import aiohttp
+import psutil
+import pytest
+
+from tests.client import Api, answer, until
+from tests.rig import prompt
+from tests.up import Up
+
+REQUEST = {
+    "prompt": prompt(40),
+    "max_tokens": 700,
+    "temperature": 0.8,
+    "seed": 11,
+    "presence_penalty": 0.5,
+    "frequency_penalty": 0.1,
+    "repetition_penalty": 1.2,
+    "ignore_eos": True,
+}
+
+
+@pytest.fixture(scope="module")
+def up(tiny_model):
+    flags = "--decode 2 --controllers 2 --dtype float32 --local-prefill never --num-blocks 512"
+    with Up(tiny_model, *flags.split()) as running:
+        yield running
+    assert (running.process.returncode, running.survivors()) == (0, [])
+
+
+@pytest.fixture(scope="module")
+def undisturbed(up):
+    return answer(asyncio.run(up.complete(**REQUEST)))
+
+
+@pytest.fixture
+def second(up):
+    return Api(up.port + 2, up.admin_port + 2)
+
+
+def controller_pid(api):
+    return next(
+        each.pid for each in psutil.net_connections() if each.status == "LISTEN" and each.laddr.port == api.port
+    )
+
+
+async def stream_through(up, how):
+    """Send `how` to the decode node of a stream after its tenth token. Return the reply, and the node as it was."""
+    nodes, hit = await up.nodes(), []
+    decode_pids = [node["pid"] for node in nodes.values() if node["role"] == "decode"]
+
+    async def strike():
+        for pid in decode_pids:  # A tiny model could finish while status is asked which node has the stream.
+            os.kill(pid, signal.SIGSTOP)
+        hit.append(await up.node_where("decode", lambda node: node["running"]))
+        os.kill(hit[0]["pid"], how)
+        for pid in decode_pids:
+            if pid != hit[0]["pid"] or how == signal.SIGTERM:
+                os.kill(pid, signal.SIGCONT)
+
+    return await up.streamed(**REQUEST, after={10: strike}), hit[0]
+
+
+async def until_replaced(up, node):
+    await up.node_where(node["id"], lambda new: new["state"] == "ready" and new["pid"] != node["pid"])
+    assert not psutil.pid_exists(node["pid"]) or psutil.Process(node["pid"]).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+async def test_f3_a_seeded_stream_with_penalties_outlives_its_decode_node_which_is_replaced(up, undisturbed, how):
+    reply, node = await stream_through(up, how)
+    assert answer(reply) == undisturbed
+    await until_replaced(up, node)
+    await up.until_idle()
+
+
+async def test_a_node_that_keeps_dying_backs_off_and_status_says_why(up, undisturbed):
+    os.kill(first := (await up.nodes())["prefill-0"]["pid"], signal.SIGKILL)
+    starting = await up.node_where("prefill-0", lambda node: node["pid"] != first)
+    os.kill(starting["pid"], signal.SIGKILL)
+    waiting = await up.node_where("prefill-0", lambda node: "waits" in node["problem"])
+    assert (
+        waiting["problem"]
+        == "it is restarting, because its process died. After 2 failures in a row, it waits 1 s first"
+    )
+    assert answer(await up.complete(**REQUEST)) == undisturbed  # A decode node prefills meanwhile.
+    await until_replaced(up, starting)
+
+
+async def test_a_dead_controller_breaks_its_own_streams_frees_its_blocks_and_returns(up, second, undisturbed):
+    pid = controller_pid(second)
+    bystander = asyncio.create_task(up.complete(**REQUEST))
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await second.streamed(
+            **REQUEST | {"max_tokens": 2000, "n": 4}, after={10: lambda: os.kill(pid, signal.SIGKILL)}
+        )
+    assert answer(await bystander) == undisturbed
+    await up.until_idle()
+    await until(second.is_healthy)
+    assert answer(await second.complete(**REQUEST)) == undisturbed
+
+
+async def test_f9_a_controller_that_gets_sigterm_finishes_its_streams(up, second, undisturbed):
+    pid = controller_pid(second)
+    assert answer(await second.streamed(**REQUEST, after={10: lambda: os.kill(pid, signal.SIGTERM)})) == undisturbed
+    await until(lambda: not psutil.pid_exists(pid))
+    await until(second.is_healthy)
+
+
+async def test_a_dead_etcd_is_started_again_and_new_nodes_are_found_through_it(up, undisturbed):
+    up.find("etcd").kill()
+    reply, node = await stream_through(up, signal.SIGKILL)
+    assert answer(reply) == undisturbed
+    await until_replaced(up, node)
+
+
+async def test_serving_and_recovery_go_on_without_rays_head(up, undisturbed):
+    up.find("gcs_server").kill()
+    await asyncio.sleep(70)  # By default, Ray ends every worker after 60 s.
+    reply, _ = await stream_through(up, signal.SIGKILL)
+    assert answer(reply) == undisturbed
+    assert await up.is_healthy()

@@ -1,0 +1,100 @@
+"""A start that cannot succeed ends with one message, and however a cluster ends, it leaves no process."""
+
+import json
+import shutil
+import signal
+import socket
+
+import pytest
+
+from baton.cluster._membership import Registry
+from baton.cluster._ports import free_ports
+from tests.client import until
+from tests.up import Up
+
+
+def refusal(*arguments, **options):
+    up = Up(*arguments, **options)
+    assert up.wait() in (1, 2), up.output
+    assert up.survivors() == []
+    assert "Traceback" not in up.output
+    (message,) = (line for line in up.output.splitlines() if line.startswith("Error: "))
+    return message
+
+
+@pytest.fixture
+def model_copy(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def test_an_unknown_model():
+    message = refusal("nobody/nothing", variables={"HF_HUB_OFFLINE": "1"})
+    assert "nobody/nothing is neither a folder nor on the Hugging Face hub" in message
+
+
+def test_an_unknown_architecture(model_copy):
+    config = model_copy / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["GPT2LMHeadModel"]}))
+    assert "GPT2LMHeadModel is not supported. Use" in refusal(model_copy)
+
+
+@pytest.mark.parametrize("flag", ["--port", "--admin-port"])
+def test_a_busy_port(tiny_model, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Port {port} is in use. Stop what listens there, or choose another {flag}." in refusal(
+            tiny_model, flag, port
+        )
+
+
+def test_too_little_memory(tiny_model):
+    assert "too little memory" in refusal(tiny_model, "--num-blocks", 2_000_000_000)
+
+
+def test_an_unreachable_etcd(tiny_model):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    assert f"etcd does not answer at {address}" in refusal(tiny_model, "--etcd", address)
+
+
+def test_a_misspelt_setting(tiny_model):
+    assert "--prefill" in refusal(tiny_model, "--prefil", 2)
+    assert "Did you mean BATON_DECODE?" in refusal(tiny_model, variables={"BATON_DECOD": "2"})
+
+
+def test_weights_that_only_a_node_finds_damaged(model_copy):
+    weights = model_copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "model.safetensors is missing, truncated or damaged" in refusal(model_copy, "--prefill", 0)
+
+
+@pytest.mark.parametrize("child", ["gcs_server", "ray::Member"])
+async def test_ctrl_c_in_the_middle_of_the_start(tiny_model, child):
+    up = Up(tiny_model)
+    await until(lambda: up.find(child))
+    up.interrupt()
+    assert up.wait() == 130
+    assert up.survivors() == []
+    assert "Traceback" not in up.output
+
+
+async def test_sigterm_with_the_users_etcd_a_config_file_and_dummy_weights(model_copy, etcd, tmp_path):
+    (model_copy / "model.safetensors").unlink()
+    config = tmp_path / "baton.yaml"
+    config.write_text(
+        f"model: model\netcd: 127.0.0.1:{etcd.port}\ncluster-name: own\nload-format: dummy\nkernel: torch\n"
+    )
+    registry = Registry("127.0.0.1", etcd.port, "own")
+    with Up("--config", config, cwd=tmp_path, variables={"BATON_SERVED_MODEL_NAME": "mine"}) as up:
+        assert "plain torch" in up.output
+        assert (await up.complete("Hello", 3))["model"] == "mine"
+        assert await registry.count_members() == 3
+        up.process.send_signal(signal.SIGTERM)
+        assert (up.wait(), up.survivors()) == (0, [])
+    assert await registry.count_members() == 0
+
+
+async def test_even_sigkill_leaves_no_process(tiny_model):
+    with Up(tiny_model, "--prefill", 0) as up:
+        up.process.kill()
+        await until(lambda: not up.survivors())
+    assert len(up.seen) > 5

@@ -1,0 +1,77 @@
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.core._request import AttemptId
+from baton.core._step import KVShape
+from baton.v1 import _transfer_pb2 as pb
+from kv_transfer import _wire
+from kv_transfer._frames import FRAME_BYTES, Frame, Landing, TransferRefused, read_frames
+
+ATTEMPT = AttemptId("controller", 3)
+
+
+class Ones:
+    def __init__(self, layers, heads, head_dim):
+        self.shape = KVShape(layers, heads, head_dim, item_bytes=2)
+
+    def read(self, blocks, tokens, layers):
+        return memoryview(b"\1" * (len(tokens) * len(layers) * self.shape.layer_bytes))
+
+
+def frames_and_landing(store, tokens):
+    return list(read_frames(store, [], tokens, ATTEMPT, "d")), Landing(store.shape, ATTEMPT, "d", tokens)
+
+
+@pytest.mark.parametrize("tokens", [range(1), range(16, 700), range(3, 1500)])
+@pytest.mark.parametrize("store", [Ones(30, 3, 64), Ones(7, 8, 128)])
+def test_frames_of_about_a_mebibyte_cover_the_grant_exactly(store, tokens):
+    frames, landing = frames_and_landing(store, tokens)
+    for frame in frames:
+        assert not landing.complete
+        assert frame.data.nbytes <= FRAME_BYTES
+        landing.accept(_wire.decode(_wire.encode(frame)))
+    assert landing.complete
+    assert len(frames) <= 2 * len(tokens) * store.shape.token_bytes / FRAME_BYTES + 2
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"checksum": 1}, "checksum"),
+        ({"incarnation": "earlier"}, "incarnation"),
+        ({"attempt": AttemptId("controller", 4)}, "another attempt"),
+        ({"heads": (0, 1)}, "shape"),
+        ({"layers": (0, 3)}, "shape"),
+        ({"layers": (-2, 0)}, "shape"),
+        ({"layers": (0, 1)}, "bytes instead of"),
+        ({"tokens": (0, 4)}, "not the next"),
+        ({"tokens": (4, 9)}, "not the next"),
+    ],
+)
+def test_h9_a_wrong_frame_is_refused_by_name(change, cause):
+    (frame,), landing = frames_and_landing(Ones(2, 2, 4), range(4, 8))
+    with pytest.raises(TransferRefused, match=cause):
+        landing.accept(Frame(msgspec.structs.replace(frame.header, **change), frame.data))
+
+
+def test_a_frame_cannot_land_twice():
+    (frame,), landing = frames_and_landing(Ones(2, 2, 4), range(4))
+    landing.accept(frame)
+    with pytest.raises(TransferRefused, match="not the next"):
+        landing.accept(frame)
+
+
+@pytest.mark.parametrize("message", [pb.Ask(controller="c", number=2**40), pb.Commit(tokens=[{"token": 7}])])
+def test_control_messages_survive_the_wire(message):
+    assert _wire.decode(_wire.encode(message)) == message
+
+
+@given(st.sampled_from([b"", b"A", b"F", b"C"]), st.binary(max_size=40))
+def test_any_bytes_decode_or_are_refused(tag, rest):
+    try:
+        message = _wire.decode(tag + rest)
+    except TransferRefused:
+        return
+    assert isinstance(message, _wire.Message)

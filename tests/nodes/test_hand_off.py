@@ -1,0 +1,221 @@
+"""The two cores' sides of the hand-off."""
+
+from itertools import permutations
+
+import pytest
+
+from baton.core._request import AttemptId, Request
+from baton.core._settings import SchedulingSettings
+from baton.node._core import SendReply
+from baton.stress._simulator._model import Costs
+from baton.v1 import _node_pb2 as pb
+from baton.v1 import _transfer_pb2 as transfer_pb
+from decode_node._core import DecodeCore, SendAnswer
+from kv_transfer._frames import TransferRefused, read_frames
+from prefill_node._core import CloseTransfer, OpenTransfer, PrefillCore
+from tests.marked_engine import MarkedEngine
+from tests.simulated import EXAMPLE, Sim, prompt
+
+CONFIG = SchedulingSettings(**EXAMPLE, num_blocks=3).scheduler_config("decode", on_gpu=False, default_blocks=0)
+TOKEN_BYTES = MarkedEngine.shape.token_bytes
+COMMIT = transfer_pb.Commit(tokens=[{"token": 5}])
+
+
+def connected(core):
+    core.connect(pb.Hello(controller="c", incarnation=core.incarnation))
+    return core
+
+
+def decode_core():
+    return connected(DecodeCore(CONFIG, "d", MarkedEngine.shape))
+
+
+def dispatch(core, number, length=8, receiver="d"):
+    command = pb.Command(dispatch={"number": number, "choices": [{}], "receiver": {"incarnation": receiver}})
+    Request(prompt(length, number), 3).write(command.dispatch.request)
+    core.command("c", command, 0)
+
+
+def abort(core, number):
+    core.command("c", pb.Command(abort={"number": number}), 0)
+
+
+def ask(core, number, incarnation="d"):
+    core.ask(transfer_pb.Ask(controller="c", number=number, incarnation=incarnation))
+
+
+def answers(core):
+    found = [work for work in core.take_work() if isinstance(work, SendAnswer)]
+    return [(work.attempt.number, work.answer.refusal or work.answer.WhichOneof("kind")) for work in found]
+
+
+def frames(number, length=8):
+    return list(read_frames(MarkedEngine(CONFIG), [0, 1, 2], range(length), AttemptId("c", number), "d"))
+
+
+def granted_core():
+    core = decode_core()
+    dispatch(core, 1)
+    ask(core, 1)
+    assert answers(core) == [(1, "grant")]
+    return core
+
+
+def test_an_ask_that_outran_its_dispatch_is_parked():
+    core = decode_core()
+    ask(core, 1)
+    assert answers(core) == []
+    dispatch(core, 1)
+    assert answers(core) == [(1, "grant")]
+    assert core.scheduler.ledger.pool.held == 3  # The prompt, and one token.
+
+
+def test_an_ask_whose_dispatch_has_come_and_gone_is_refused():
+    core = decode_core()
+    dispatch(core, 1)
+    abort(core, 1)
+    ask(core, 1)
+    assert answers(core) == [(1, "the attempt has ended")]
+
+
+def test_an_ask_meant_for_a_predecessor_is_refused():
+    core = decode_core()
+    dispatch(core, 1)
+    ask(core, 1, incarnation="earlier")
+    assert answers(core) == [(1, "the ask is for another incarnation of this node")]
+
+
+def test_a_commit_that_comes_before_all_of_its_kv_is_refused():
+    with pytest.raises(TransferRefused, match="before all of the KV"):
+        granted_core().commit(AttemptId("c", 1), COMMIT)
+
+
+def test_h10_a_late_frame_of_an_aborted_attempt_cannot_reach_its_old_blocks():
+    core = granted_core()
+    abort(core, 1)
+    dispatch(core, 2)
+    ask(core, 2)
+    assert answers(core) == [(1, "the attempt has ended"), (2, "grant")]
+    (late,), (own,) = frames(1), frames(2)
+    with pytest.raises(TransferRefused, match="holds no grant"):
+        core.frame(AttemptId("c", 1), late)
+    with pytest.raises(TransferRefused, match="another attempt"):
+        core.frame(AttemptId("c", 2), late)
+    assert len(core.frame(AttemptId("c", 2), own)) == 3
+
+
+def test_h10_the_request_that_takes_over_an_aborted_transfers_blocks_matches_the_reference():
+    sim = Sim(Costs(latency_s=0.01, transfer_token_s=0.01), **EXAMPLE, decode_set={"num_blocks": 7})
+    aborted, heir = sim.send(prompt(24, 0)), sim.send(prompt(24, 1))
+    # The prefill node does not hear of the abort, and goes on sending.
+    sim.clock.after(0.1, lambda: (sim.cluster.network.silence({"controller-0", "prefill-0"}, 2), sim.cancel(aborted)))
+    sim.run()
+    assert sim.nodes["prefill-0"].core.kv_bytes_sent > sim.nodes["decode-0"].core.kv_bytes_received > 24 * TOKEN_BYTES
+    assert len(heir.tokens[0]) == 2
+
+
+def test_h11_a_decode_node_frees_blocks_once_in_every_order_of_endings():
+    attempt = AttemptId("c", 1)
+    endings = {
+        "abort": lambda core: abort(core, 1),
+        "done": lambda core: core.commit(attempt, COMMIT),
+        "time-out": lambda core: core.transfer_ended(attempt, "keepalive"),
+    }
+    for order in set(permutations([*endings] * 2)):
+        core, said = granted_core(), []
+        core.frame(attempt, *frames(1))
+        for name in order:
+            try:
+                endings[name](core)
+            except TransferRefused:
+                assert name == "done"
+            said += answers(core)
+        assert len(said) == 1
+        assert sorted(core.scheduler.ledger.pool.take() for _ in range(3)) == [0, 1, 2]
+
+
+def test_h11_a_prefill_node_frees_blocks_once_in_every_order_of_endings():
+    attempt = AttemptId("c", 1)
+    endings = {
+        "abort": lambda core: abort(core, 1),
+        "done": lambda core: core.answer(attempt, transfer_pb.Answer(acknowledgement={})),
+        "time-out": lambda core: core.transfer_broke(attempt, "keepalive"),
+    }
+    for order in set(permutations([*endings] * 2)):
+        core, work = connected(PrefillCore(CONFIG, "p")), []
+        dispatch(core, 1)
+        core.take_work()
+        core.answer(attempt, transfer_pb.Answer(grant={}))
+        while slices := core.start_step(0):
+            core.finish_step(MarkedEngine(CONFIG).run(slices), 0)
+        assert core.scheduler.ledger.pool.held == 2
+        for name in order:
+            endings[name](core)
+            work += core.take_work()
+        assert sum(isinstance(each, CloseTransfer) for each in work) == 1
+        assert sorted(core.scheduler.ledger.pool.take() for _ in range(3)) == [0, 1, 2]
+
+
+def test_blocks_that_a_running_step_uses_are_freed_only_after_it():
+    core = connected(PrefillCore(CONFIG, "p"))
+    dispatch(core, 1)
+    core.take_work()
+    core.answer(AttemptId("c", 1), transfer_pb.Answer(grant={}))
+    slices = core.start_step(0)
+    core.disconnect("c")
+    assert core.scheduler.ledger.pool.held == 1
+    core.finish_step(MarkedEngine(CONFIG).run(slices), 0)
+    assert core.scheduler.ledger.pool.held == 0
+
+
+def test_about_a_steps_worth_of_asks_is_open_with_each_decode_node():
+    core = connected(PrefillCore(CONFIG, "p"))
+    for number in range(1, 41):
+        dispatch(core, number, length=12, receiver="full" if number < 40 else "other")
+    asks = [work.ask.incarnation for work in core.take_work() if isinstance(work, OpenTransfer)]
+    assert asks == ["full"] * 9 + ["other"]
+
+
+def test_a_node_reports_alone_when_its_load_changes_and_on_a_heartbeat():
+    core = decode_core()
+
+    def reports():
+        return [work.reply.report for work in core.take_work() if isinstance(work, SendReply)]
+
+    assert [len(reports()), len(reports())] == [1, 0]
+    dispatch(core, 7)
+    assert [(each.last_dispatch, each.waiting, each.kv_tokens, each.prefill_tokens) for each in reports()] == [
+        (7, 1, 8, 0)
+    ]
+    core.heartbeat()
+    assert len(reports()) == 1
+
+
+@pytest.mark.parametrize(
+    ("on_prefill", "on_decode", "length", "cached", "sent"),
+    [
+        (False, False, 14, 0, 14),
+        (True, False, 14, 12, 14),
+        (False, True, 14, 0, 2),
+        (True, True, 14, 12, 2),
+        (False, True, 12, 0, 4),
+    ],
+)
+def test_h4_only_what_the_decode_node_lacks_is_sent(on_prefill, on_decode, length, cached, sent):
+    sim = Sim(
+        **EXAMPLE, prefill_set={"enable_prefix_caching": on_prefill}, decode_set={"enable_prefix_caching": on_decode}
+    )
+    sim.send(prompt(14))
+    client = sim.send(prompt(length), 5, at=1)
+    sim.run()
+    assert client.cached_tokens == cached
+    assert sim.nodes["decode-0"].core.kv_bytes_received == (14 + sent) * TOKEN_BYTES
+
+
+def test_h6_three_choices_take_one_prefill_and_one_transfer():
+    sim = Sim(**EXAMPLE)
+    client = sim.send(prompt(14), 6, choices=3)
+    sim.run()
+    assert len({tuple(tokens) for tokens in client.tokens}) == 3
+    assert sum(sum(prefills.values()) for _, prefills, _ in sim.steps) == 14
+    assert sim.nodes["decode-0"].core.kv_bytes_received == 14 * TOKEN_BYTES

@@ -1,0 +1,19 @@
+"""Membership records for tests that need no node behind them."""
+
+from baton.core._member import Fingerprint, NodeRecord
+
+FINGERPRINT = Fingerprint(weights="w", tokenizer="t", dtype="bfloat16")
+
+
+def record(role, rank=0, **fields):
+    defaults = {
+        "incarnation": "first",
+        "state": "ready",
+        "address": f"{role}-{rank}",
+        "pid": 1,
+        "kernel": "none",
+        "block_size": 16,
+        "num_blocks": 1000,
+        "fingerprint": FINGERPRINT,
+    }
+    return NodeRecord(role=role, rank=rank, **defaults | fields)

@@ -1,0 +1,99 @@
+"""A cluster that a test controls step by step: real etcd, gRPC, HTTP and node processes, but no Ray and no weights.
+
+The controller runs on the test's own event loop.
+"""
+
+import contextlib
+import os
+import random
+import signal
+import uuid
+
+from baton.api._front import Front
+from baton.api._job import ServedModel
+from baton.api._tokenizer import Tokenizer
+from baton.cluster._membership import Registry
+from baton.cluster._ports import free_ports
+from baton.core._member import ROLES
+from baton.core._request import Request
+from baton.core._settings import Settings
+from baton.core._step import Sampling
+from baton.node._node import NodeIdentity
+from tests import marked_engine
+from tests.client import Api, until
+from tests.records import FINGERPRINT
+from tests.rig_node import PROCESSES, VOCAB_SIZE, Dials, run_node
+from tests.tokenizer import EOS
+
+MAX_MODEL_LEN = 512
+
+
+def reference(prompt, max_tokens, seed=0, choice=0):
+    return marked_engine.reference(Request(prompt, max_tokens, Sampling(seed=seed)), choice, VOCAB_SIZE)
+
+
+class Rig(Api):
+    def __init__(self, etcd, tokenizer_folder, **settings):
+        port, admin_port = free_ports(2)
+        super().__init__(port, admin_port)
+        self.settings = Settings(**{"local_prefill": "never", "port": port, "admin_port": admin_port} | settings)
+        self.registry = Registry("127.0.0.1", etcd.port, uuid.uuid4().hex)
+        self.processes = {}
+        self.dials = {}
+        length = self.settings.max_model_len or MAX_MODEL_LEN
+        tokenizer = Tokenizer(tokenizer_folder, length)
+        self._model = ServedModel("acme/rig", tokenizer, VOCAB_SIZE, length, frozenset([EOS]), random.Random(0))
+
+    async def __aenter__(self):
+        self.front = Front(self.settings, self._model, FINGERPRINT, self.registry)
+        await self.front.start()
+        for role in ROLES:
+            for rank in range(self.settings.count(role)):
+                self.start_node(f"{role}-{rank}")
+        await until(self.is_healthy)
+        return self
+
+    async def __aexit__(self, *_):
+        await self.front.stop()
+        for name in self.processes:
+            self.kill(name)
+        assert self.front.tasks._errors.empty(), self.front.tasks._errors.get_nowait()
+
+    def start_node(self, name, port=0, fingerprint=FINGERPRINT):
+        role, rank = name.split("-")
+        config = self.settings.scheduler_config(role, on_gpu=False, default_blocks=1000)
+        timeouts = self.settings.step_timeout, self.settings.shutdown_timeout
+        identity = NodeIdentity(
+            role, int(rank), config, marked_engine.MarkedEngine.shape, fingerprint, self.registry, *timeouts
+        )
+        self.dials[name] = Dials()
+        self.processes[name] = PROCESSES.Process(target=run_node, args=(identity, self.dials[name], port), daemon=True)
+        self.processes[name].start()
+
+    async def restart(self, name, port=0):
+        self.kill(name)
+        self.start_node(name, port)
+        await self.node_where(name, lambda node: (node["state"], node["pid"]) == ("ready", self.processes[name].pid))
+
+    def signal(self, name, number):
+        with contextlib.suppress(ProcessLookupError):
+            if self.processes[name].is_alive():
+                os.kill(self.processes[name].pid, number)
+
+    def kill(self, name):
+        self.signal(name, signal.SIGKILL)
+        self.processes[name].join()
+
+    async def port_of(self, name):
+        return int((await self.nodes())[name]["address"].rpartition(":")[2])
+
+    async def matches_reference(self, prompt, max_tokens, **fields):
+        reply = await self.streamed(prompt, max_tokens, seed=0, ignore_eos=True, **fields)
+        (choice,) = reply["choices"]
+        assert (choice["token_ids"], choice["finish_reason"]) == (reference(prompt, max_tokens), "length")
+        assert reply["usage"]["total_tokens"] == len(prompt) + max_tokens
+        return reply
+
+
+def prompt(length, name=0):
+    return random.Random(name).choices(range(3, VOCAB_SIZE), k=length)

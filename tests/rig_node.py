@@ -1,0 +1,109 @@
+"""A real node in a process of its own, with a marked engine and dials that a test can turn while it runs."""
+
+import asyncio
+import functools
+import multiprocessing
+import os
+import signal
+import socket
+import time
+
+import psutil
+import uvloop
+
+from baton.cluster._channels import bind_server
+from baton.core._step import Sample
+from baton.node import _node
+from baton.node._streams import ControllerStreams
+from decode_node._node import DecodeNode
+from kv_transfer import _frames, _wire
+from prefill_node._node import PrefillNode
+from tests.marked_engine import MarkedEngine
+
+VOCAB_SIZE = 260
+ECHO = 1  # A prompt that starts with this token is answered with its other tokens, over and over.
+
+# Forks of a clean process, which start in milliseconds.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload([__name__])
+
+
+class Dials:
+    """In shared memory, with no lock that a killed process could keep."""
+
+    def __init__(self):
+        self.step_s = PROCESSES.RawValue("d")
+        self.frame_s = PROCESSES.RawValue("d")
+        self.reply_delay_s = PROCESSES.RawValue("d")
+        self.hold_steps = PROCESSES.RawValue("b")
+        self.frames_to_corrupt = PROCESSES.RawValue("i")
+        self.frames_sent = PROCESSES.RawValue("i")
+        self.steps = PROCESSES.RawValue("i")
+        self.reset_port = PROCESSES.RawValue("i")  # SIGUSR1 cuts the node's connections to this port.
+
+
+class _Engine(MarkedEngine):
+    def __init__(self, config, dials):
+        super().__init__(config, VOCAB_SIZE)
+        self._dials = dials
+
+    def run(self, slices):
+        self._dials.steps.value += 1
+        time.sleep(self._dials.step_s.value)
+        while self._dials.hold_steps.value:
+            time.sleep(0.005)
+        return [
+            [Sample(piece.tokens[1 + (piece.stop - piece.prompt_len) % (piece.prompt_len - 1)])] * len(drawn)
+            if piece.tokens[0] == ECHO
+            else drawn
+            for piece, drawn in zip(slices, super().run(slices), strict=True)
+        ]
+
+
+def _install(dials, port):
+    encode, send = _wire.encode, ControllerStreams.send
+
+    def encode_slowly(message):
+        raw = encode(message)
+        if isinstance(message, _frames.Frame):
+            dials.frames_sent.value += 1
+            time.sleep(dials.frame_s.value)
+            if dials.frames_to_corrupt.value:
+                dials.frames_to_corrupt.value -= 1
+                return raw[:-1] + bytes([raw[-1] ^ 1])
+        return raw
+
+    def send_late(streams, controller, reply):
+        if delay_s := dials.reply_delay_s.value:
+            asyncio.get_running_loop().call_later(delay_s, send, streams, controller, reply)
+        else:
+            send(streams, controller, reply)
+
+    def reset(*_):
+        for connection in psutil.Process().net_connections():
+            if connection.raddr and connection.raddr.port == dials.reset_port.value:
+                with socket.socket(fileno=os.dup(connection.fd)) as cut:
+                    cut.shutdown(socket.SHUT_RDWR)
+
+    _frames.FRAME_BYTES = 32
+    _wire.encode, ControllerStreams.send = encode_slowly, send_late
+    _node.bind_server = functools.partial(bind_server, port)
+    signal.signal(signal.SIGUSR1, reset)
+
+
+def run_node(identity, dials, port):
+    async def live():
+        node = (PrefillNode if identity.role == "prefill" else DecodeNode)(
+            identity, lambda: _Engine(identity.config, dials)
+        )
+        told = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
+        await node.start()
+        try:
+            await node.tasks.unless_crashed(told.wait())
+            await node.drain()
+        finally:
+            await node.stop()
+
+    _install(dials, port)
+    uvloop.run(live())

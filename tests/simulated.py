@@ -1,0 +1,169 @@
+"""A simulated cluster with marked KV, which checks the architecture's invariants after every event."""
+
+from collections import Counter
+from functools import partial
+
+from baton.core._request import Request
+from baton.core._settings import SchedulingSettings
+from baton.core._step import Sampling
+from baton.scheduling._sequence import State
+from baton.stress._simulator._cluster import SimulatedCluster
+from baton.stress._simulator._controller import Call
+from baton.stress._simulator._model import Costs
+from tests.marked_engine import MarkedEngine, reference
+
+# The setting of the worked examples in docs/scheduling.md.
+EXAMPLE = {"block_size": 4, "prefill_chunk_size": 4, "max_num_batched_tokens": 100, "local_prefill": "never"}
+
+
+def prompt(length, name=0):
+    """Prompts of different names share no token."""
+    return list(range(1000 * (name + 1), 1000 * (name + 1) + length))
+
+
+class Client:
+    def __init__(self, request, choices, rank=None, on_end=None):
+        self.request = request
+        self.tokens = [[] for _ in range(choices)]
+        self.cached_tokens = None
+        self.ends = []  # One entry for each time that it ended: None, or an error.
+        self.cut_short = set()  # The choices that the client stopped.
+        self.on_token = None
+        self._on_end = on_end
+        self.call = Call(request, choices, rank, self._take, self._end)
+
+    @property
+    def error(self):
+        (error,) = self.ends
+        return error
+
+    def _take(self, output):
+        assert not self.ends, "a token came after the end"
+        self.tokens[output.choice].append(output.token)
+        self.cached_tokens = output.cached_tokens
+        if self.on_token:
+            self.on_token(output)
+
+    def _end(self, error):
+        self.ends.append(error)
+        if self._on_end:
+            self._on_end(self)
+
+    def check(self):
+        assert len(self.ends) == 1, f"the request ended {len(self.ends)} times"
+        for choice, tokens in enumerate(self.tokens):
+            expected = reference(self.request, choice)
+            whole = self.error is None and choice not in self.cut_short
+            assert tokens == (expected if whole else expected[: len(tokens)]), "the tokens are wrong"
+
+
+class Sim:
+    def __init__(self, costs=None, seed=0, controllers=1, **settings):
+        self.cluster = SimulatedCluster(
+            SchedulingSettings(**settings), costs or Costs(), seed, make_engine=MarkedEngine, controllers=controllers
+        )
+        self.cluster.world.on_step = self._note_step
+        self.clock, self.nodes = self.cluster.clock, self.cluster.nodes
+        self.clients = []
+        self.steps = []  # (node, {seed: tokens prefilled}, [seeds decoded])
+        self._granted = set()
+
+    @property
+    def controller(self):
+        return self.cluster.controllers["controller-0"]
+
+    def send(
+        self, tokens, max_tokens=2, *, choices=1, rank=None, at=0, controller="controller-0", on_end=None, **fields
+    ):
+        """Send a request, whose seed is its index in `clients`, `at` seconds from now."""
+        client = Client(Request(tokens, max_tokens, Sampling(seed=len(self.clients)), **fields), choices, rank, on_end)
+        self.clients.append(client)
+
+        def submit():
+            client.controller = self.cluster.controllers[controller]
+            self.cluster.submit(client.call, controller)
+
+        self.clock.after(at, submit)
+        return client
+
+    def cancel(self, client):
+        client.cut_short = set(range(len(client.tokens)))
+        client.controller.post(partial(client.controller.end, client.call, None))
+
+    def stop_choice(self, client, choice):
+        client.cut_short.add(choice)
+        client.controller.stop_choice(client.call, choice)
+
+    def run(self, *, errors_allowed=False, after_event=None):
+        """Run until nothing is left to happen, and check the end state."""
+
+        def after():
+            assert self.clock.now < 10_000, "the cluster never settles"
+            self._check_invariants()
+            if after_event:
+                after_event()
+
+        self.clock.run(after)
+        for client in self.clients:
+            client.check()
+            assert errors_allowed or client.error is None, client.error
+        self._check_idle()
+
+    def served(self, role):
+        return [node.core.requests_served for name, node in self.nodes.items() if name.startswith(role)]
+
+    def _note_step(self, node, slices):
+        pairs = list(zip(node.core.scheduler.step_sequences, slices, strict=True))
+        prefills = {
+            piece.sampling.seed: piece.stop - piece.start for seq, piece in pairs if seq.state is State.PREFILLING
+        }
+        self.steps.append(
+            (node.name, prefills, [piece.sampling.seed for seq, piece in pairs if seq.state is State.DECODING])
+        )
+        config = node.core.scheduler.config
+        if config.chunk_size:
+            assert sum(piece.stop - piece.start for piece in slices) <= config.budget, "a step is over the budget"
+        written = [
+            block
+            for piece in slices
+            for block in piece.blocks[piece.start // config.block_size : -(-piece.stop // config.block_size)]
+        ]
+        holders = node.core.scheduler.ledger.pool._holders
+        assert all(holders[block] == 1 for block in written), "a step writes to a shared block"
+
+    def _check_invariants(self):
+        for node in reversed(self.nodes.values()):
+            if node.alive and (node.core.attempts or node.core.scheduler.ledger.pool.held):
+                self._check_node(node.core)
+
+    def _check_node(self, core):
+        ledger, config = core.scheduler.ledger, core.scheduler.config
+        holders, running = [], 0
+        for state, sequences in ledger.by_state.items():
+            for sequence in sequences:
+                assert state is State.LEAVING or sequence.attempt in core.attempts, "a sequence outlived its attempt"
+                if state in (State.EXPECTED, State.WAITING, State.ASKING):
+                    assert not sequence.blocks, "a sequence waits while it holds blocks"
+                    continue
+                running += 1
+                holders += sequence.blocks
+                if state is State.GRANTED:
+                    self._granted.add(sequence.attempt)
+                elif core.role == "prefill" and sequence.attempt in core._transfers:
+                    assert sequence.attempt in self._granted, "prefill blocks were taken before decode blocks"
+        assert Counter(holders) == ledger.pool._holders, "the pool's counts differ from what the sequences hold"
+        assert ledger.pool.held <= config.num_blocks
+        assert running <= config.max_num_seqs
+        if len(ledger.prefill_queue) > 1:
+            assert ledger.prefill_queue.head().order == min(sequence.order for sequence in ledger.prefill_queue)
+
+    def _check_idle(self):
+        for node in self.nodes.values():
+            assert not node.core.attempts, f"{node.name} still has attempts"
+            assert not node.transfers, f"{node.name} still has transfers"
+            assert not any(node.core.scheduler.ledger.load()), f"{node.name} still has load"
+        for controller in self.cluster.controllers.values():
+            assert not controller.core.requests
+            assert set(controller.core.budget.nodes) == set(self.nodes), "a node is out of routing"
+            for node in controller.core.budget.nodes.values():
+                assert (node.tokens, node.requests, node.prefill_tokens) == (0, 0, 0), "an estimate is not back at 0"

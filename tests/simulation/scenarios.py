@@ -1,0 +1,102 @@
+"""Random clusters, workloads and faults. One seed gives one run."""
+
+import random
+from functools import partial
+
+from baton.stress._simulator._faults import KINDS, inject
+from baton.stress._simulator._model import Costs
+from tests.marked_engine import VOCABULARY
+from tests.simulated import Sim
+
+LONGEST_PROMPT, LONGEST_OUTPUT = 24, 8
+SPAN_S = 2.0
+
+# The most attempts of one request that one fault can break: a cut between two nodes also breaks the first retry.
+DAMAGE = dict.fromkeys(KINDS, 1) | {"partition": 2}
+
+
+def _role_settings(rng, tokens):
+    block_size, budget = rng.choice([1, 2, 4, 5]), rng.choice([2, 5, 16, 64])
+    settings = {
+        "block_size": block_size,
+        "num_blocks": -(-tokens // block_size) * rng.choice([1, 1, 2, 6]) + rng.choice([0, 0, 1]),
+        "max_num_batched_tokens": budget,
+        "max_num_seqs": rng.randint(1, min(budget, 8)),
+        "enable_prefix_caching": rng.random() < 0.7,
+        "enable_chunked_prefill": rng.random() < 0.7,
+        "decode_policy": rng.choice(["decode-first", "prefill-first"]),
+        "decode_prefill_tokens": rng.choice([1, 3, 64]),
+        "scheduler_delay_factor": rng.choice([0, 0, 2]),
+    }
+    if settings["enable_chunked_prefill"]:
+        settings["prefill_chunk_size"] = rng.randint(1, budget)
+    return settings
+
+
+def random_sim(seed):
+    rng = random.Random(seed)
+    prefill, decode = _role_settings(rng, LONGEST_PROMPT), _role_settings(rng, LONGEST_PROMPT + LONGEST_OUTPUT - 1)
+    caches = prefill["enable_prefix_caching"] and decode["enable_prefix_caching"]
+    controllers = rng.choice([1, 1, 2])
+    sim = Sim(
+        Costs(step_s=0.05, transfer_token_s=rng.choice([0, 0.02]), jitter_s=rng.choice([0, 0.05, 0.3])),
+        seed,
+        controllers,
+        prefill=rng.choice([0, 1, 1, 2, 3, 4]),
+        decode=rng.choice([1, 1, 2, 3, 4]),
+        local_prefill=rng.choice(["auto", "never"]),
+        load_balance_method=rng.choice(["total_tokens", "total_requests", "round_robin", *["cache_aware"] * caches]),
+        prefill_set=prefill,
+        decode_set=decode,
+    )
+    stems = [[rng.randrange(3) for _ in range(LONGEST_PROMPT)] for _ in range(2)]
+    for _ in range(rng.randint(2, 12)):
+        length = rng.choice([rng.randint(1, LONGEST_PROMPT), LONGEST_PROMPT])
+        shared = rng.randint(0, length)
+        at = rng.choice([0, rng.uniform(0, SPAN_S)])
+        client = sim.send(
+            rng.choice(stems)[:shared] + [rng.randrange(3) for _ in range(length - shared)],
+            rng.choice([1, 2, rng.randint(1, LONGEST_OUTPUT), LONGEST_OUTPUT]),
+            choices=rng.choice([1, 1, 1, 2, 4]),
+            at=at,
+            controller=f"controller-{rng.randrange(controllers)}",
+            stop_token_ids=frozenset(range(0, VOCABULARY, rng.choice([3, 10, VOCABULARY]))),
+            cache_salt=rng.choice(["", "", "tenant"]),
+        )
+        if rng.random() < 0.2:
+            sim.clock.at(at + rng.uniform(0, 1), partial(sim.cancel, client))
+        if rng.random() < 0.3:
+            client.on_token = partial(_stop_at_some_tokens, sim, client)
+    return sim
+
+
+def _stop_at_some_tokens(sim, client, output):
+    if output.token % 4 == 1 and not output.finish_reason:
+        sim.stop_choice(client, output.choice)
+
+
+def run_calm(seed):
+    sim = random_sim(seed)
+    sim.run()
+    return sim
+
+
+def run_with_faults(seed):
+    """Three seeds in four stay within what three retries cover, and lose nothing. The fourth is a storm, in which a
+    request may run out of retries or patience, but must still end once, with no wrong token, and leave nothing held."""
+    sim, rng = random_sim(seed), random.Random(f"faults {seed}")
+    is_storm = seed % 4 == 3
+    damage_left, kinds = 12 if is_storm else 3, []
+    while possible := [kind for kind in KINDS if DAMAGE[kind] <= damage_left]:
+        # A controller's death ends its requests, which leaves the other faults less to hit.
+        kinds += rng.choices(possible, [1 if kind == "controller" else 4 for kind in possible])
+        damage_left -= DAMAGE[kinds[-1]]
+        time_s = rng.uniform(0, rng.choice([SPAN_S, 6 * SPAN_S]) if is_storm else SPAN_S)
+        sim.clock.at(time_s, partial(inject, sim.cluster, kinds[-1], rng))
+    sim.run(errors_allowed=True)
+    for client in sim.clients:
+        if client.error:
+            lost_its_controller = not client.controller.alive
+            assert client.error.status == 503
+            assert lost_its_controller or is_storm, client.error
+    return sim

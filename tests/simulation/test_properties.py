@@ -1,0 +1,77 @@
+"""Random clusters keep every invariant. To replay a failure, call the scenario with the seed in its message."""
+
+from collections import Counter
+
+import pytest
+
+from baton.scheduling._gate import Gate
+from baton.scheduling._scheduler import Scheduler
+from baton.scheduling._sequence import State
+from controller._core import ControllerCore
+from tests.marked_engine import MarkedEngine
+from tests.simulation.scenarios import run_calm, run_with_faults
+
+
+@pytest.fixture(autouse=True)
+def small_frames(monkeypatch):
+    monkeypatch.setattr("kv_transfer._frames.FRAME_BYTES", 64)
+
+
+def run_seeds(scenario, seeds):
+    """Count how the requests ended."""
+    ends = Counter()
+    for seed in seeds:
+        try:
+            for client in scenario(seed).clients:
+                ends["served" if not client.error else "gave up" if client.controller.alive else "controller died"] += 1
+        except Exception as error:
+            error.add_note(f"in {scenario.__name__}({seed})")
+            raise
+    return ends
+
+
+@pytest.mark.parametrize("runs", [300, pytest.param(10_000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("scenario", [run_calm, run_with_faults])
+def test_random_clusters_answer_every_request_once_and_end_idle(scenario, runs, monkeypatch):
+    retries, retry = [], ControllerCore._retry
+    monkeypatch.setattr(ControllerCore, "_retry", lambda *args: retries.append(retry(*args)))
+    ends = run_seeds(scenario, range(runs))
+    print(f"{scenario.__name__}: {dict(ends)}, {len(retries)} retries")
+    assert ends["served"] > 5 * runs
+    assert len(retries) > runs if scenario is run_with_faults else not retries
+
+
+def test_one_seed_gives_one_run():
+    assert run_with_faults(7).steps == run_with_faults(7).steps != run_with_faults(8).steps
+
+
+def test_the_runs_catch_a_missing_gate(monkeypatch):
+    reserve = Gate.reserve
+
+    def reserve_slots_only(gate, sequence):
+        if sequence.state is not State.ASKING:  # Grants stay gated, so that what is caught is the deadlock itself.
+            gate._blocks_left = 10**6
+        return reserve(gate, sequence)
+
+    monkeypatch.setattr(Gate, "reserve", reserve_slots_only)
+    with pytest.raises(AssertionError, match="the request ended 0 times"):
+        run_seeds(run_calm, range(300))
+
+
+def test_the_runs_catch_a_skipped_release(monkeypatch):
+    release = Scheduler.release
+
+    def keep_grants(scheduler, sequence):
+        if sequence.state is not State.GRANTED:
+            release(scheduler, sequence)
+
+    monkeypatch.setattr(Scheduler, "release", keep_grants)
+    with pytest.raises(AssertionError, match="outlived its attempt"):
+        run_seeds(run_calm, range(300))
+
+
+def test_the_runs_catch_a_wrong_block(monkeypatch):
+    copy_block = MarkedEngine.copy_block
+    monkeypatch.setattr(MarkedEngine, "copy_block", lambda engine, source, target: copy_block(engine, target, source))
+    with pytest.raises(AssertionError, match="the tokens are wrong"):
+        run_seeds(run_calm, range(300))

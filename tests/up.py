@@ -1,0 +1,117 @@
+"""Runs the real `baton up`, as a user's shell would."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from baton.cluster._ports import free_ports
+from tests.client import Api
+
+BATON = str(Path(sys.executable).with_name("baton"))
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_START_TIMEOUT_S = 300
+
+
+def _ports_with_neighbours():
+    """Find two ports that are also free 2 higher, for a second controller."""
+    while True:
+        ports = free_ports(2)
+        taken = {connection.laddr.port for connection in psutil.net_connections() if connection.laddr}
+        if len({*ports, *(port + 2 for port in ports)} - taken) == 4 and max(ports) < 65534:
+            return ports
+
+
+class Up(Api):
+    def __init__(self, *arguments, command=(BATON,), cwd=None, variables=None):
+        port, self.admin_port = _ports_with_neighbours()
+        super().__init__(port, self.admin_port)
+        self.seen = set()  # Every process that it has been seen to start.
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        ports = ["--port", str(port), "--admin-port", str(self.admin_port)]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATON_")}
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*command, "up", *ports, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=cwd or self._folder.name,
+                env=inherited | (variables or {}),
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        try:
+            self.wait_for("Baton is ready")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        try:
+            if self.process.poll() is None:
+                self.interrupt()
+                self.wait()
+        finally:
+            print(self.output)
+            self.process.kill()
+            for process in self.survivors():
+                process.kill()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def descendants(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found = psutil.Process(self.process.pid).children(recursive=True)
+            self.seen.update(found)
+            return found
+        return []
+
+    def find(self, name):
+        """Return a living descendant whose name starts so, or None."""
+        for process in self.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if _lives(process) and process.name().startswith(name):
+                    return process
+        return None
+
+    def survivors(self):
+        return [process for process in self.seen if _lives(process)]
+
+    def interrupt(self):
+        """Press Ctrl-C, which a terminal sends to the whole process group."""
+        self.descendants()
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def wait_for(self, text):
+        self._poll(lambda: text in self.output or self.process.poll() is not None)
+        assert text in self.output, self.output
+
+    def wait(self):
+        self._poll(lambda: self.process.poll() is not None)
+        return self.process.returncode
+
+    def _poll(self, done):
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while not done():
+            assert time.monotonic() < deadline, self.output
+            self.descendants()
+            time.sleep(0.1)
+
+
+def _lives(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
