@@ -29,7 +29,7 @@ soak: install
 	$(BIN)/pytest -m soak --timeout 0 $(ARGS)
 
 bench: install
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m baton.stress._bench $(ARGS)
 
 protos: install
 	$(BIN)/python -m grpc_tools.protoc -I protos --python_out=. --pyi_out=. --grpc_python_out=. protos/baton/v1/*.proto

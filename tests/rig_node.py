@@ -13,6 +13,7 @@ import uvloop
 
 from baton.cluster._channels import bind_server
 from baton.core._step import Sample
+from baton.launch._actors import Life
 from baton.node import _node
 from baton.node._streams import ControllerStreams
 from decode_node._node import DecodeNode
@@ -92,18 +93,16 @@ def _install(dials, port):
 
 
 def run_node(identity, dials, port):
-    async def live():
-        node = (PrefillNode if identity.role == "prefill" else DecodeNode)(
+    def build():
+        return (PrefillNode if identity.role == "prefill" else DecodeNode)(
             identity, lambda: _Engine(identity.config, dials)
         )
-        told = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
-        await node.start()
-        try:
-            await node.tasks.unless_crashed(told.wait())
-            await node.drain()
-        finally:
-            await node.stop()
 
+    async def live():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, life.leave.set)
+        await life.run()
+
+    life = Life(build)
     _install(dials, port)
     uvloop.run(live())
+    os._exit(life.liveness.phase == "failed")  # Without waiting for a model thread that hangs.

@@ -1,4 +1,4 @@
-"""A byte-level tokenizer, small enough for tiny models. Ids 0 to 2 are special, a byte is its value + 3, and EN is last."""
+"""A byte-level tokenizer for tiny models. Ids 0 to 2 are special, a byte is its value + 3, and EN is last."""
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers

@@ -1,7 +1,6 @@
 """The Ray actor that hosts one member. Ray only places it: no request passes through Ray."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import signal
@@ -35,47 +34,58 @@ class Liveness(NamedTuple):
     reason: str = ""
 
 
-class MemberActor:
-    """Runs a member on an event loop of its own. Once the member has drained or failed, the actor awaits its end."""
+class Life:
+    """A member's course, from its start to its stop."""
 
     def __init__(self, build: Callable[[], Member]) -> None:
-        logging.basicConfig(format="%(message)s", level=logging.WARNING)
-        self._liveness = Liveness("starting", os.getpid())
-        self._loop = uvloop.new_event_loop()
-        self._leave = asyncio.Event()
-        self._life = asyncio.run_coroutine_threadsafe(self._live(build), self._loop)
-        threading.Thread(target=self._loop.run_forever, name="loop", daemon=True).start()
-        signal.signal(signal.SIGTERM, lambda *_: self._loop.call_soon_threadsafe(self._leave.set))
+        self.liveness = Liveness("starting", os.getpid())
+        self.leave = asyncio.Event()
+        self._build = build
 
-    def check(self) -> Liveness:
-        if self._liveness.phase == "running":
-            try:
-                asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result(_LOOP_TIMEOUT_S)
-            except TimeoutError:
-                return self._liveness._replace(phase="failed", reason="its event loop hung")
-        return self._liveness
-
-    def drain(self) -> None:
-        self._loop.call_soon_threadsafe(self._leave.set)
-        if self._liveness.phase == "running":
-            self._life.result()
-
-    async def _live(self, build: Callable[[], Member]) -> None:
+    async def run(self) -> None:
         try:
-            async with contextlib.AsyncExitStack() as stack:
-                member = build()
-                await member.start()
-                # Stopping breaks the member's streams, so that its requests are retried at once.
-                stack.push_async_callback(member.stop)
-                self._liveness = self._liveness._replace(phase="running")
+            member = self._build()
+            await member.start()
+            self.liveness = self.liveness._replace(phase="running")
+            try:
                 await member.tasks.unless_crashed(self._drain_when_told(member))
-            self._liveness = self._liveness._replace(phase="drained", reason="it was told to stop")
+            finally:
+                await member.stop()  # This breaks its streams, so that its requests are retried at once.
+            self.liveness = self.liveness._replace(phase="drained", reason="it was told to stop")
         except Exception as error:
             if not isinstance(error, BatonError):
                 _log.exception("This member has a fault")
             reason = str(error) if isinstance(error, BatonError) else repr(error)
-            self._liveness = self._liveness._replace(phase="failed", reason=reason)
+            self.liveness = self.liveness._replace(phase="failed", reason=reason)
 
     async def _drain_when_told(self, member: Member) -> None:
-        await self._leave.wait()
+        await self.leave.wait()
         await member.drain()
+
+
+class MemberActor:
+    """Runs a member on an event loop of its own. Once the member has drained or failed, the actor awaits its end.
+
+    No method is async, or Ray would run them off the main thread, where no signal handler can be set.
+    """
+
+    def __init__(self, build: Callable[[], Member]) -> None:
+        logging.basicConfig(format="%(message)s", level=logging.WARNING)
+        self._loop = uvloop.new_event_loop()
+        self._life = Life(build)
+        self._ended = asyncio.run_coroutine_threadsafe(self._life.run(), self._loop)
+        threading.Thread(target=self._loop.run_forever, name="loop", daemon=True).start()
+        signal.signal(signal.SIGTERM, lambda *_: self._loop.call_soon_threadsafe(self._life.leave.set))
+
+    def check(self) -> Liveness:
+        if self._life.liveness.phase == "running":
+            try:
+                asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result(_LOOP_TIMEOUT_S)
+            except TimeoutError:
+                return self._life.liveness._replace(phase="failed", reason="its event loop hung")
+        return self._life.liveness
+
+    def drain(self) -> None:
+        self._loop.call_soon_threadsafe(self._life.leave.set)
+        if self._life.liveness.phase == "running":
+            self._ended.result()

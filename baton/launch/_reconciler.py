@@ -21,6 +21,7 @@ _FROZEN_AFTER_POLLS = 40
 _STABLE_AFTER_S = 60  # A member that has run this long has its failures forgiven.
 _LONGEST_DELAY_S = 60
 _STOP_MARGIN_S = 5
+_DIED = "its process died"
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class _Slot:
         except ActorUnavailableError:
             pass
         except RayError:
-            return self._liveness._replace(phase="failed", reason="its process died")
+            return self._liveness._replace(phase="failed", reason=_DIED)
         self._silent_polls += bool(self._liveness.pid)
         if self._silent_polls > _FROZEN_AFTER_POLLS:
             return self._liveness._replace(phase="failed", reason="its process stopped answering")
@@ -106,7 +107,8 @@ class Reconciler:
         seen = {slot.name: slot.poll() for slot in self._nodes + self._controllers}
         for name, liveness in seen.items():
             if liveness.phase in ("failed", "drained"):
-                raise StartupError(f"{name} did not start: {liveness.reason}")
+                advice = ". The usual cause is too little memory: use fewer nodes." * (liveness.reason == _DIED)
+                raise StartupError(f"{name} did not start: {liveness.reason}{advice}")
         return all(liveness.phase == "running" for liveness in seen.values())
 
     def poll(self) -> None:

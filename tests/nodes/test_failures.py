@@ -130,7 +130,7 @@ async def test_f8_a_step_that_hangs_takes_its_node_out_and_the_request_moves_on(
     async with make_rig(step_timeout=1) as rig:
         rig.dials["prefill-0"].hold_steps.value = True
         await rig.matches_reference(prompt(20), 3)
-        assert "prefill-0" not in rig.front.controller.core.budget.nodes
+        assert await until(lambda: rig.processes["prefill-0"].exitcode) == 1  # Its liveness is "failed".
 
 
 async def test_f9_a_draining_decode_node_finishes_its_stream_and_takes_no_more(make_rig):

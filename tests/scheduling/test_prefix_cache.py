@@ -20,7 +20,7 @@ def test_a_hit_covers_whole_blocks_and_never_the_last_token():
 
 def test_a_block_matches_only_after_the_same_prefix():
     a, b, c = (prompt(4, name) for name in range(3))
-    assert hits(Sim(**EXAMPLE), a + b + [1], c + b + [1], a + c + [1], b + [1]) == [0, 0, 4, 0]
+    assert hits(Sim(**EXAMPLE), a + b + [1], c + b + [1], a + c + [1], [*b, 1]) == [0, 0, 4, 0]
 
 
 def test_another_salt_shares_nothing():
@@ -49,9 +49,9 @@ def test_hash_collisions_never_give_a_wrong_answer(monkeypatch, weak_hash):
     monkeypatch.setattr("baton.scheduling._prefix_cache.block_hash", weak_hash)
     sim = Sim(**EXAMPLE)
     a, b = [0] * 4, [1] * 4
-    found = hits(sim, a + [9], a + [9], [0, 0, 0, 1, 9], b + a + [9], a + a + [9], a + b + [9], b + b + [9])
+    found = hits(sim, [*a, 9], [*a, 9], [0, 0, 0, 1, 9], b + a + [9], a + a + [9], a + b + [9], b + b + [9])
     assert found[:4] == [0, 4, 0, 0]  # `Sim.run` has compared every answer with the reference.
-    assert hits(sim, b + [9]) + hits(sim, b + [9], cache_salt="other") in ([0, 0], [4, 0])
+    assert hits(sim, [*b, 9]) + hits(sim, [*b, 9], cache_salt="other") in ([0, 0], [4, 0])
 
 
 def test_the_controller_and_the_nodes_name_blocks_alike():

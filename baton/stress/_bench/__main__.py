@@ -1,0 +1,38 @@
+"""`make bench`."""
+
+import asyncio
+import shlex
+import sys
+
+import click
+
+from baton.core._errors import BatonError
+from baton.stress._bench import _decisions, _failures, _serving
+
+_NAMES = ["decisions", "serving", "recovery", "overload"]
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(_NAMES))
+@click.option("--peer", "peers", multiple=True, metavar="URL", help="Another server, to take turns with Baton.")
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True, help="Runs of each serving workload.")
+@click.option("--up", "flags", default="", metavar="FLAGS", help="Flags for the serving benchmark's `baton up`.")
+def bench(names: tuple[str, ...], peers: tuple[str, ...], rounds: int, flags: str) -> None:
+    """Run the named benchmarks, or all. Keep the machine otherwise quiet."""
+    for name in names or _NAMES:
+        click.echo(f"\n{name}")
+        try:
+            match name:
+                case "decisions":
+                    _decisions.run()
+                case "serving":
+                    asyncio.run(_serving.run(peers, rounds, shlex.split(flags)))
+                case "recovery":
+                    asyncio.run(_failures.recovery())
+                case "overload":
+                    asyncio.run(_failures.overload())
+        except BatonError as error:
+            sys.exit(f"Error: {error}")
+
+
+bench(prog_name="make bench ARGS=")

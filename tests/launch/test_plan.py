@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import pytest
+
+from baton.core._errors import StartupError
+from baton.core._model_spec import ModelSpec
+from baton.core._settings import Settings
+from baton.launch._machine import Machine
+from baton.launch._plan import make_plan
+
+GIB = 1 << 30
+MACHINE = Machine(
+    cores=[0, 2, 4, 6, 8], core_quota=5, memory_bytes=64 * GIB, gpu_bytes=[], kernels=["avx2", "portable"]
+)
+
+
+@pytest.fixture(scope="module")
+def plan(tiny_model):
+    spec = ModelSpec.read(tiny_model)
+    return lambda machine=MACHINE, **settings: make_plan(Settings(dtype="float32", **settings), spec, machine)
+
+
+def test_cores_are_divided_with_none_left_over_or_shared(plan):
+    assert [(node.id, node.cores, node.threads) for node in plan().nodes] == [
+        ("prefill-0", [0, 2, 4], 3),
+        ("decode-0", [6, 8], 2),
+    ]
+
+
+def test_nodes_are_not_pinned_where_they_outnumber_the_cores_or_a_quota_applies(plan):
+    assert [(node.cores, node.threads) for node in plan(prefill=3, decode=3).nodes] == [([], 1)] * 6
+    assert [(node.cores, node.threads) for node in plan(replace(MACHINE, core_quota=4)).nodes] == [([], 2)] * 2
+
+
+@pytest.mark.parametrize(("memory_gib", "pool_gib"), [(64, 4), (6, 1)])
+def test_default_pools_take_half_of_the_spare_memory_up_to_a_cap(plan, memory_gib, pool_gib):
+    for node in plan(replace(MACHINE, memory_bytes=memory_gib * GIB)).nodes:
+        assert node.config.capacity * 512 == pytest.approx(pool_gib * GIB, rel=0.01)  # A token's KV is 512 bytes.
+
+
+def test_gpus_are_dealt_out_in_turn_and_get_their_own_defaults(plan):
+    made = plan(replace(MACHINE, gpu_bytes=[10 * GIB] * 2), decode=2)
+    assert [node.device for node in made.nodes] == ["cuda:0", "cuda:1", "cuda:0"]
+    assert (made.kernel, made.nodes[0].config.budget) == ("torch", 8192)
+    assert made.nodes[0].config.capacity * 512 == pytest.approx(4 * GIB, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"device": "cuda"}, "torch sees no GPU"),
+        ({"kernel": "avx512"}, "Use one of: avx2, portable, torch"),
+        ({"max_model_len": 2049}, r"exceeds the model's \(2048\)"),
+        ({"decode": 200}, r"201 nodes need 101\.\d GiB .* 64.0 GiB is available"),
+    ],
+)
+def test_what_the_machine_or_the_model_cannot_do_is_refused(plan, settings, message):
+    with pytest.raises(StartupError, match=message):
+        plan(**settings)
