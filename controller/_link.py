@@ -1,11 +1,11 @@
 """One stream from the controller to a node."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterable
 
 import grpc
 
-from baton.cluster._channels import open_channel
+from baton.cluster._channels import open_channel, write_all
 from baton.core._tasks import Tasks
 from baton.v1 import _node_pb2 as pb
 from baton.v1 import _node_pb2_grpc as pb_grpc
@@ -17,11 +17,12 @@ class Link:
     def __init__(
         self, address: str, replied: Callable[[pb.Reply], None], broke: Callable[[str], None], tasks: Tasks
     ) -> None:
-        self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
+        self._commands: asyncio.Queue[Iterable[pb.Command]] = asyncio.Queue()
+        self._tasks = tasks
         self._task = tasks.spawn(self._run(address, replied, broke))
 
     def send(self, command: pb.Command) -> None:
-        self._commands.put_nowait(command)
+        self._commands.put_nowait([command])
 
     def close(self) -> None:
         self._task.cancel()
@@ -29,16 +30,14 @@ class Link:
     async def _run(self, address: str, replied: Callable[[pb.Reply], None], broke: Callable[[str], None]) -> None:
         reason = "it closed its stream"
         async with open_channel(address) as channel:
-            call = pb_grpc.NodeStub(channel).Serve(self._outgoing())
+            call = pb_grpc.NodeStub(channel).Serve()
+            writer = self._tasks.spawn(write_all(call, self._commands))
             try:
                 async for reply in call:
                     replied(reply)
             except grpc.aio.AioRpcError as error:
                 reason = f"it cannot be reached: {error.details()}"
             finally:
+                writer.cancel()
                 call.cancel()
             broke(reason)
-
-    async def _outgoing(self) -> AsyncIterator[pb.Command]:
-        while True:
-            yield await self._commands.get()

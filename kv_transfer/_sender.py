@@ -1,13 +1,12 @@
 """The prefill node's end of transfer streams."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 import grpc
 
-from baton.cluster._channels import open_channel
+from baton.cluster._channels import open_channel, write_all
 from baton.core._request import AttemptId
 from baton.core._step import KVStore
 from baton.core._tasks import Tasks
@@ -48,13 +47,14 @@ class Sender:
         call = channel.stream_stream(f"/{_wire.SERVICE}/{_wire.METHOD}", _wire.encode, pb.Answer.FromString)()
         outbox: _Outbox = asyncio.Queue()
         outbox.put_nowait([ask])
-        writer = self._tasks.spawn(self._write(call, outbox))
+        writer = self._tasks.spawn(write_all(call, outbox))
         reader = self._tasks.spawn(self._read(call, attempt, address, channel))
         self._streams[attempt] = _Stream(ask.incarnation, outbox, (writer.cancel, reader.cancel, call.cancel))
 
     def send_kv(self, attempt: AttemptId, blocks: list[int], tokens: range) -> None:
         stream = self._streams[attempt]
-        stream.outbox.put_nowait(read_frames(self._store, blocks, tokens, attempt, stream.incarnation))
+        frames = read_frames(self._store, blocks, tokens, attempt, stream.incarnation)
+        stream.outbox.put_nowait(self._counted(frames))
 
     def commit(self, attempt: AttemptId, commit: pb.Commit) -> None:
         self._streams[attempt].outbox.put_nowait([commit])
@@ -64,14 +64,10 @@ class Sender:
         for cancel in self._streams.pop(attempt).cancels:
             cancel()
 
-    async def _write(self, call: "_Call[_wire.Message, pb.Answer]", outbox: _Outbox) -> None:
-        # The reader learns why a call has ended.
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            while True:
-                for message in await outbox.get():
-                    if isinstance(message, Frame):
-                        self._listener.sent(message.data.nbytes)
-                    await call.write(message)
+    def _counted(self, frames: Iterable[Frame]) -> Iterator[Frame]:
+        for frame in frames:
+            self._listener.sent(frame.data.nbytes)
+            yield frame
 
     async def _read(
         self, call: "_Call[_wire.Message, pb.Answer]", attempt: AttemptId, address: str, channel: grpc.aio.Channel

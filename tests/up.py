@@ -20,18 +20,9 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _START_TIMEOUT_S = 300
 
 
-def _ports_with_neighbours():
-    """Find two ports that are also free 2 higher, for a second controller."""
-    while True:
-        ports = free_ports(2)
-        taken = {connection.laddr.port for connection in psutil.net_connections() if connection.laddr}
-        if len({*ports, *(port + 2 for port in ports)} - taken) == 4 and max(ports) < 65534:
-            return ports
-
-
 class Up(Api):
     def __init__(self, *arguments, command=(BATON,), cwd=None, variables=None):
-        port, self.admin_port = _ports_with_neighbours()
+        port, self.admin_port, *_ = free_ports(4)  # With room for a second controller.
         super().__init__(port, self.admin_port)
         self.seen = set()  # Every process that it has been seen to start.
         self._folder = tempfile.TemporaryDirectory()

@@ -25,12 +25,14 @@ def main() -> None:
         help="Serve language models with prefill and decode on separate nodes.",
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
+    status = 0
     try:
         click.version_option(package_name="baton-serve")(command).main(prog_name="baton", standalone_mode=False)
-    except click.ClickException as error:
-        error.show()
-        sys.exit(error.exit_code)
-    except BatonError as error:
-        sys.exit(f"Error: {error}")
+    except (click.ClickException, BatonError) as error:
+        shown = error if isinstance(error, click.ClickException) else click.ClickException(str(error))
+        shown.show()
+        status = shown.exit_code
     except click.Abort:
-        os._exit(130)  # Interrupted. An ordinary exit would wait for a download's threads to finish their files.
+        status = 130
+    sys.stdout.flush()
+    os._exit(status)  # An ordinary exit would wait for a download's threads, and Ray's exit hook for a dead head.

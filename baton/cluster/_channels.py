@@ -1,10 +1,17 @@
 """gRPC channels and servers, set up to notice a frozen peer. gRPC ignores a misspelt option in silence."""
 
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
 import grpc
 
 from baton.core._errors import StartupError
 
 LOOPBACK = "127.0.0.1"
+
+T = TypeVar("T")
 
 _MAX_MESSAGE_BYTES = 64 << 20  # A dispatch holds a whole prompt, and a first report every cached hash.
 
@@ -34,3 +41,14 @@ def bind_server(port: int = 0) -> tuple[grpc.aio.Server, str]:
         return server, f"{LOOPBACK}:{server.add_insecure_port(f'{LOOPBACK}:{port}')}"
     except RuntimeError as error:
         raise StartupError(f"gRPC cannot listen on {LOOPBACK}:{port}. Free the port, or choose another.") from error
+
+
+async def write_all(call: "grpc.aio.StreamStreamCall[T, Any]", outbox: asyncio.Queue[Iterable[T]]) -> None:
+    """Write a queue's batches to a call, until cancelled or the call ends. Its reader learns why it has.
+
+    gRPC's own way, a request iterator, leaks a task when the call breaks.
+    """
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        while True:
+            for message in await outbox.get():
+                await call.write(message)

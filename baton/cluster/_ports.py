@@ -1,12 +1,16 @@
 """TCP ports: taking one, finding one, and writing its address."""
 
+import contextlib
 import errno
+import secrets
 import socket
 
 from baton.cluster._channels import LOOPBACK
 from baton.core._errors import StartupError
 
 _BACKLOG = 4096
+# Below the ports that the kernel hands out, one of which could be given away again before its server has bound it.
+_UNASSIGNED = range(20000, 30000)
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -20,11 +24,14 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def free_ports(count: int) -> list[int]:
-    sockets = [socket.create_server((LOOPBACK, 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    """Find a run of ports that are free on loopback now."""
+    for _ in range(100):
+        first = _UNASSIGNED[secrets.randbelow(len(_UNASSIGNED) - count)]
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            for port in (ports := list(range(first, first + count))):
+                stack.enter_context(socket.create_server((LOOPBACK, port)))
+            return ports
+    raise StartupError(f"No port from {_UNASSIGNED.start} to {_UNASSIGNED.stop} is free on {LOOPBACK}. Check its network.")
 
 
 def http_url(host: str, port: int) -> str:

@@ -69,13 +69,17 @@ class MemberActor:
     No method is async, or Ray would run them off the main thread, where no signal handler can be set.
     """
 
-    def __init__(self, build: Callable[[], Member]) -> None:
+    def __init__(self, name: str, build: Callable[[], Member]) -> None:
+        self._name = name
         logging.basicConfig(format="%(message)s", level=logging.WARNING)
         self._loop = uvloop.new_event_loop()
         self._life = Life(build)
         self._ended = asyncio.run_coroutine_threadsafe(self._life.run(), self._loop)
         threading.Thread(target=self._loop.run_forever, name="loop", daemon=True).start()
         signal.signal(signal.SIGTERM, lambda *_: self._loop.call_soon_threadsafe(self._life.leave.set))
+
+    def __repr__(self) -> str:
+        return self._name  # Ray puts this before the actor's lines in the log.
 
     def check(self) -> Liveness:
         if self._life.liveness.phase == "running":

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least. No request passes through it.
 
 
@@ -34,6 +36,7 @@ def _environment(home: Path) -> dict[str, str]:
         # Or every process exits a minute after Ray's head does, though serving needs no head.
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(10**8),
         "RAY_DEDUP_LOGS": "0",
+        "RAY_COLOR_PREFIX": "0",
         # Or glibc maps and unmaps every KV frame.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
@@ -65,4 +68,14 @@ def private_ray(folder: Path, namespace: str) -> Iterator[None]:
         )
         yield
     finally:
-        ray.shutdown()
+        if head_is_up():
+            ray.shutdown()
+
+
+def head_is_up() -> bool:
+    """Without its head, Ray can place nothing, and many of its calls block for a minute."""
+    for process in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name() == "gcs_server":
+                return process.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
+    return False

@@ -15,6 +15,7 @@ from baton.core._errors import StartupError
 from baton.core._member import Restart
 from baton.launch._actors import Liveness, Member, MemberActor
 from baton.launch._members import Blueprint
+from baton.launch._ray import head_is_up
 
 # Polls are counted, not seconds, so that a laptop that wakes from sleep does not find every member frozen.
 _FROZEN_AFTER_POLLS = 40
@@ -88,13 +89,15 @@ class _Slot:
         self._liveness = Liveness("starting", pid=0)
         self._silent_polls = 0
         self._running_since_s = 0.0
-        self.actor = _Actor.options(name=f"{self._actor_name}-{self._generation}").remote(partial(self._build, restart))
+        options = _Actor.options(name=f"{self._actor_name}-{self._generation}")
+        self.actor = options.remote(self.name, partial(self._build, restart))
         self._check = self.actor.check.remote()
 
 
 class Reconciler:
     def __init__(self, blueprint: Blueprint) -> None:
         self._settings = settings = blueprint.settings
+        self._head_is_up = True
         prefix = settings.cluster_name
         self._nodes = [_Slot(node.id, prefix, partial(blueprint.build_node, node)) for node in blueprint.plan.nodes]
         self._controllers = [
@@ -112,6 +115,11 @@ class Reconciler:
         return all(liveness.phase == "running" for liveness in seen.values())
 
     def poll(self) -> None:
+        head_was_up, self._head_is_up = self._head_is_up, head_is_up()
+        if not self._head_is_up:
+            if head_was_up:
+                _log.warning("Ray's head is down. Serving goes on, but no member is replaced until `baton up` restarts")
+            return
         for slot in self._nodes + self._controllers:
             if (liveness := slot.poll()).phase in ("failed", "drained"):
                 slot.replace(liveness)

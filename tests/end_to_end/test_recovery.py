@@ -118,9 +118,12 @@ async def test_a_dead_etcd_is_started_again_and_new_nodes_are_found_through_it(u
     await until_replaced(up, node)
 
 
-async def test_serving_and_recovery_go_on_without_rays_head(up, undisturbed):
+# By default, Ray ends every worker 60 s after its head.
+@pytest.mark.parametrize("headless_s", [1, pytest.param(90, marks=pytest.mark.soak)])
+async def test_serving_and_recovery_go_on_without_rays_head(up, undisturbed, headless_s):
     up.find("gcs_server").kill()
-    await asyncio.sleep(70)  # By default, Ray ends every worker after 60 s.
+    up.wait_for("Ray's head is down")
+    await asyncio.sleep(headless_s)
     reply, _ = await stream_through(up, signal.SIGKILL)
     assert answer(reply) == undisturbed
     assert await up.is_healthy()

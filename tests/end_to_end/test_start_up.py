@@ -93,8 +93,10 @@ async def test_sigterm_with_the_users_etcd_a_config_file_and_dummy_weights(model
     assert await registry.count_members() == 0
 
 
-async def test_even_sigkill_leaves_no_process(tiny_model):
+async def test_even_sigkill_ends_the_members_and_etcd(tiny_model):
     with Up(tiny_model, "--prefill", 0) as up:
+        # Ray's two agents take a minute longer, trying to tell its head that they are leaving.
+        agents = {process for process in up.descendants() if process.name().endswith("Agent")}
         up.process.kill()
-        await until(lambda: not up.survivors())
-    assert len(up.seen) > 5
+        await until(lambda: set(up.survivors()) <= agents)
+    assert len(up.seen - agents) > 5
