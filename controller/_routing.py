@@ -62,8 +62,8 @@ class Router:
         if forked or not may_hand_off:
             return Route(None, decode)
         resting = self.backoff.resting(decode.id, now)
-        prefill = None if prefill_rank is None else self._budget.ready("prefill").get(f"prefill-{prefill_rank}")
-        if prefill is None or prefill.capacity < len(tokens) or prefill.id in resting:
+        prefill = None if prefill_rank is None else self._budget.nodes.get(f"prefill-{prefill_rank}")
+        if prefill is None or prefill.report.draining or prefill.capacity < len(tokens) or prefill.id in resting:
             prefill = self._budget.pick("prefill", len(tokens), tokens, request.cache_salt, resting)
             if prefill is None or self._prefers_local(prefill, decode, len(tokens)):
                 return Route(None, decode)

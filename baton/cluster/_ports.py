@@ -31,7 +31,9 @@ def free_ports(count: int) -> list[int]:
             for port in (ports := list(range(first, first + count))):
                 stack.enter_context(socket.create_server((LOOPBACK, port)))
             return ports
-    raise StartupError(f"No port from {_UNASSIGNED.start} to {_UNASSIGNED.stop} is free on {LOOPBACK}. Check its network.")
+    raise StartupError(
+        f"No port from {_UNASSIGNED.start} to {_UNASSIGNED.stop} is free on {LOOPBACK}. Check its network."
+    )
 
 
 def http_url(host: str, port: int) -> str:

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from baton.core._block_hash import prompt_hashes
 from baton.stress._simulator._model import Costs
 from baton.v1._node_pb2 import LoadReport
 from controller._budget import DPBudget
@@ -121,6 +122,17 @@ def test_cache_aware_sends_a_prompt_back_to_the_node_that_holds_it(method, cache
     assert [client.cached_tokens for client in clients[1:]] == cached
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_cache_aware_picks_the_least_of_load_plus_what_is_not_cached(seed):
+    rng, budget, costs = random.Random(seed), budget_of("cache_aware", 8), []
+    hashes = list(prompt_hashes(prompt(100), 16, ""))
+    for rank in range(8):
+        load, depth = rng.randrange(100), rng.randrange(len(hashes) + 1)
+        budget.update(f"prefill-{rank}", report(prefill_tokens=load, cache_added=hashes[:depth]))
+        costs.append(load + 100 - 16 * depth)
+    assert dispatch(budget, 1, 100) == [costs.index(min(costs))]
+
+
 def test_the_controller_forgets_evicted_blocks_and_relearns_a_cache_on_reconnecting():
     sim = Sim(num_blocks=3, local_prefill="never", load_balance_method="cache_aware")
     for name in 0, 1:
@@ -128,7 +140,7 @@ def test_the_controller_forgets_evicted_blocks_and_relearns_a_cache_on_reconnect
     sim.clock.after(5, partial(sim.cluster.network.silence, {"controller-0", "prefill-0"}, 15))
     sim.run()
     index = sim.controller.core.budget._caches["prefill"]
-    assert [index.cached_tokens(prompt(47, name), "") for name in (0, 1)] == [{}, {"prefill-0": 32}]
+    assert [list(index.holders(prompt(47, name), "")) for name in (0, 1)] == [[], [(32, {"prefill-0"})]]
 
 
 def test_a_rank_pins_the_prefill_node_and_an_unknown_one_is_refused():
