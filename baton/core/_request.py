@@ -1,5 +1,6 @@
 """A request as the controller and the nodes know it: token ids in, token ids out."""
 
+import struct
 from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple, Self
 
@@ -39,7 +40,7 @@ class Request:
 
     def write(self, message: pb.Request) -> None:
         """Fill a message in place, which spares a copy of the prompt."""
-        message.prompt.extend(self.prompt)
+        message.prompt = struct.pack(f"<{len(self.prompt)}I", *self.prompt)
         message.stop_token_ids.extend(self.stop_token_ids)
         message.max_tokens, message.cache_salt = self.max_tokens, self.cache_salt
         for name in _SAMPLING_FIELDS:
@@ -49,7 +50,9 @@ class Request:
     def read(cls, message: pb.Request) -> Self:
         sampling = Sampling(**{name: getattr(message.sampling, name) for name in _SAMPLING_FIELDS})
         stops = frozenset(message.stop_token_ids)
-        return cls(list(message.prompt), message.max_tokens, sampling, stops, message.cache_salt)
+        packed = message.prompt
+        prompt = list(struct.unpack(f"<{len(packed) // 4}I", packed))
+        return cls(prompt, message.max_tokens, sampling, stops, message.cache_salt)
 
 
 def never_fits(tokens: int, capacity: int, role: str) -> str:
