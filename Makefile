@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-KERNEL_SOURCES := $(shell find baton/engine -name '*.cpp' -o -name '*.h')
+KERNEL_SOURCES := $(shell find baton/engine -name '*.c' -o -name '*.h')
 
 .PHONY: install serve test lint soak bench protos
 

@@ -107,7 +107,7 @@ class ControllerCore:
         self._lose(replaced, now)
         self._work += map(CloseStream, replaced)
         for record in self.roster.paired():
-            self.router.learn(record)
+            self.router.learn(record.role, record.rank, record.capacity)
         self.tick(now)
 
     def stream_broke(self, node_id: str, reason: str, now: float) -> None:

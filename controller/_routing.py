@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from baton.core._errors import RequestError
-from baton.core._member import NodeRecord, Role
+from baton.core._member import Role
 from baton.core._request import Request, never_fits
 from baton.core._settings import LocalPrefill
 from controller._backoff import PairBackoff
@@ -27,10 +27,10 @@ class Router:
         self._pools: dict[Role, dict[int, int]] = {"prefill": {}, "decode": {}}
         self._largest: dict[Role, int] = {}
 
-    def learn(self, record: NodeRecord) -> None:
+    def learn(self, role: Role, rank: int, capacity: int) -> None:
         """Note the pool of a node, ready or not."""
-        self._pools[record.role][record.rank] = record.capacity
-        self._largest[record.role] = max(self._pools[record.role].values())
+        self._pools[role][rank] = capacity
+        self._largest[role] = max(self._pools[role].values())
 
     @property
     def decode_capacity(self) -> int | None:

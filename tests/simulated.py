@@ -58,9 +58,14 @@ class Client:
 
 
 class Sim:
-    def __init__(self, costs=None, seed=0, controllers=1, **settings):
+    def __init__(self, costs=None, seed=0, controllers=1, timeout_s=None, **settings):
         self.cluster = SimulatedCluster(
-            SchedulingSettings(**settings), costs or Costs(), seed, make_engine=MarkedEngine, controllers=controllers
+            SchedulingSettings(**settings),
+            costs or Costs(),
+            seed,
+            make_engine=MarkedEngine,
+            controllers=controllers,
+            request_timeout_s=timeout_s,
         )
         self.cluster.world.on_step = self._note_step
         self.clock, self.nodes = self.cluster.clock, self.cluster.nodes

@@ -81,10 +81,10 @@ class Up(Api):
     def survivors(self):
         return [process for process in self.seen if _lives(process)]
 
-    def interrupt(self):
-        """Press Ctrl-C, which a terminal sends to the whole process group."""
+    def interrupt(self, number=signal.SIGINT):
+        """Signal the whole process group, as Ctrl-C does."""
         self.descendants()
-        os.killpg(self.process.pid, signal.SIGINT)
+        os.killpg(self.process.pid, number)
 
     def wait_for(self, text):
         self._poll(lambda: text in self.output or self.process.poll() is not None)

@@ -45,7 +45,7 @@ class ServedModel:
 
     def prepare(self, raw: bytes, kind: type[ChatBody | CompletionBody], pool_tokens: int | None) -> Job:
         """This can take a while, and may run on any thread. `pool_tokens` is the size of the largest decode pool."""
-        body = parse(raw, kind)
+        body = parse(raw, kind, self.max_model_len)
         self.check_name(body.model)
         _check_choices(body)
         self._check_ids(body.stop_token_ids, "stop_token_ids")

@@ -12,6 +12,9 @@ MAX_JSON_DEPTH = 128
 MAX_CHOICES = 128
 MAX_STOPS = 64
 
+_VALUES_PER_TOKEN = 4
+_SPARE_VALUES = 65536
+
 _Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1)]
@@ -94,7 +97,8 @@ class ChatBody(Body, kw_only=True):
 BodyT = TypeVar("BodyT", bound=Body)
 
 
-def parse(raw: bytes, kind: type[BodyT]) -> BodyT:
+def parse(raw: bytes, kind: type[BodyT], max_model_len: int) -> BodyT:
+    _check_size(raw, max_values=_VALUES_PER_TOKEN * max_model_len + _SPARE_VALUES)
     fields = {name: value for name, value in _decode(raw).items() if value is not None and name not in _IGNORED}
     for name, value in fields.items():
         # Types are compared because 0 == False, and `logprobs: 0` does ask for something.
@@ -109,6 +113,18 @@ def parse(raw: bytes, kind: type[BodyT]) -> BodyT:
             raise RequestError(f"{error}.", param=path.split("`")[-2]) from error
         param = path.rstrip("`")
         raise RequestError(f"The field {param!r} is invalid: {cause[:200]}.", param=param) from error
+
+
+def _check_size(raw: bytes, max_values: int) -> None:
+    """Count values without making them: decoding millions would hold the GIL for seconds, and stall every stream."""
+    if len(raw) <= max_values:
+        return
+    # With the escapes gone, every other piece between quotes lies outside the strings.
+    pieces = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * max_values)
+    structure = b"".join(pieces[::2])
+    if len(pieces) > 4 * max_values or sum(map(structure.count, (b",", b"[", b"{"))) > max_values:
+        message = f"The body holds over {max_values} JSON values, far more than this model's context length could use."
+        raise RequestError(message, code="context_length_exceeded")
 
 
 def _decode(raw: bytes) -> dict[str, Any]:

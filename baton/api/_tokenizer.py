@@ -10,6 +10,9 @@ from transformers import PreTrainedTokenizerFast  # AutoTokenizer would import t
 from baton.api._schema import Message
 from baton.core._errors import RequestError, StartupError
 
+_CHARACTERS_PER_TOKEN = 8  # About twice what prose has.
+_CUT_TOKENS = 256  # More than cutting a text in the middle of a word can add.
+
 
 class Tokenizer:
     def __init__(self, folder: Path, max_model_len: int) -> None:
@@ -24,13 +27,14 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.eos_token_ids = frozenset({self._templated.eos_token_id} - {None})
         self._max_model_len = max_model_len
-        self._max_characters = max_model_len * max(map(len, self.backend.get_vocab()))
 
     def encode(self, text: str, *, param: str = "prompt", add_special_tokens: bool = True) -> list[int]:
-        self._refuse_if(len(text) > self._max_characters, param)
-        # Only the batch call releases the GIL.
-        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+        # Try a huge text's start first, so that refusing it costs no more than a prompt that fits.
+        start_len = _CHARACTERS_PER_TOKEN * self._max_model_len
+        while start_len < len(text):
+            self._refuse_if(len(self._encode(text[:start_len], False)) > self._max_model_len + _CUT_TOKENS, param)
+            start_len *= 2
+        return self._encode(text, add_special_tokens)
 
     def encode_chat(self, messages: list[Message]) -> list[int]:
         if not self._templated.chat_template:
@@ -43,8 +47,12 @@ class Tokenizer:
             raise RequestError(f"The model's chat template rejects the messages: {error}", param="messages") from error
         return self.encode(text, param="messages", add_special_tokens=False)
 
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch call releases the GIL.
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
     def _refuse_if(self, hopeless: bool, param: str) -> None:
-        """Refuse, without the cost of tokenising, what no tokenisation could make short enough."""
         if hopeless:
             message = (
                 f"The prompt is far longer than this model's maximum context length of {self._max_model_len} tokens."

@@ -1,5 +1,6 @@
 """Names for blocks of tokens, the same in every process. They only find candidates: a cache confirms each hit."""
 
+from array import array
 from collections.abc import Iterator
 
 import xxhash
@@ -9,14 +10,18 @@ def root_hash(cache_salt: str) -> int:
     return xxhash.xxh3_64_intdigest(cache_salt.encode())
 
 
-def block_hash(parent_hash: int, tokens: tuple[int, ...]) -> int:
-    # Python randomises the hashes of strings, but not those of integers or tuples of them.
-    return hash((parent_hash, tokens))
+def block_content(tokens: list[int], start: int, block_size: int) -> bytes:
+    """A cache keeps this for every block, and it is a seventh the size of a tuple of integers."""
+    return array("I", tokens[start : start + block_size]).tobytes()
+
+
+def block_hash(parent_hash: int, content: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(content, parent_hash)
 
 
 def prompt_hashes(prompt: list[int], block_size: int, cache_salt: str) -> Iterator[int]:
     """Hash the blocks that a hit could cover, which leaves out the prompt's last token."""
     last = root_hash(cache_salt)
     for start in range(0, len(prompt) - block_size, block_size):
-        last = block_hash(last, tuple(prompt[start : start + block_size]))
+        last = block_hash(last, block_content(prompt, start, block_size))
         yield last

@@ -44,9 +44,13 @@ class Blueprint:
             vocab_size=self.spec.vocab_size,
             max_model_len=self.plan.max_model_len,
             eos_token_ids=self.spec.eos_token_ids | tokenizer.eos_token_ids,
-            seeds=random.Random(self.settings.seed),
+            # No controller may replay another's seeds, or its own from before a restart.
+            seeds=random.Random(None if self.settings.seed is None or restart else f"{self.settings.seed}/{index}"),
         )
-        return Front(self.settings, model, self._fingerprint(), self.registry, index, restart)
+        front = Front(self.settings, model, self._fingerprint(), self.registry, index, restart)
+        for node in self.plan.nodes:  # So that a request that comes before etcd's first list is sized correctly.
+            front.controller.core.router.learn(node.role, node.rank, node.config.capacity)
+        return front
 
     def build_node(self, node: NodePlan, restart: Restart | None) -> Node[Any]:
         identity = NodeIdentity(

@@ -7,6 +7,7 @@ from baton.core._errors import StartupError
 from baton.core._member import ROLES, Role
 from baton.core._model_spec import ModelSpec
 from baton.core._settings import SchedulerConfig, Settings
+from baton.core._step import KVShape
 from baton.engine._hardware import fastest_dtype
 from baton.launch._machine import Machine
 
@@ -56,7 +57,14 @@ def make_plan(settings: Settings, spec: ModelSpec, machine: Machine) -> Plan:
     if max_model_len > spec.max_model_len:
         raise StartupError(f"--max-model-len ({max_model_len}) exceeds the model's ({spec.max_model_len}). Lower it.")
     dtype = fastest_dtype("cuda" if on_gpu else "cpu") if settings.dtype == "auto" else settings.dtype
-    blocks = _size_pools(settings, spec, dtype, max_model_len, machine, on_gpu)
+    kernel = kernels[0] if settings.kernel == "auto" else settings.kernel
+    # The compiled kernels keep bfloat16 weights so. torch widens them where it has to compute in float32.
+    if kernel == "torch":
+        narrow = dtype == fastest_dtype("cuda" if on_gpu else "cpu") == "bfloat16"
+    else:
+        narrow = "bfloat16" in (dtype, spec.checkpoint_dtype)
+    weights = spec.parameter_count * (2 if narrow else 4)
+    blocks = _size_pools(settings, spec.kv_shape(dtype), weights, max_model_len, machine, on_gpu)
     configs = {role: settings.scheduler_config(role, on_gpu=on_gpu, default_blocks=blocks[role]) for role in ROLES}
     members = [(role, rank) for role in ROLES for rank in range(settings.count(role))]
     nodes = []
@@ -66,19 +74,18 @@ def make_plan(settings: Settings, spec: ModelSpec, machine: Machine) -> Plan:
         device = f"cuda:{index % len(machine.gpu_bytes)}" if on_gpu else "cpu"
         cores = machine.cores[start:stop] if pinned else []
         nodes.append(NodePlan(role, rank, configs[role], device, max(1, stop - start), cores))
-    return Plan(dtype, kernels[0] if settings.kernel == "auto" else settings.kernel, max_model_len, nodes)
+    return Plan(dtype, kernel, max_model_len, nodes)
 
 
 def _size_pools(
-    settings: Settings, spec: ModelSpec, dtype: str, max_model_len: int, machine: Machine, on_gpu: bool
+    settings: Settings, shape: KVShape, weights: int, max_model_len: int, machine: Machine, on_gpu: bool
 ) -> dict[Role, int]:
     """Return each role's blocks a node, or refuse a cluster that the memory cannot hold."""
-    shape, count = spec.kv_shape(dtype), settings.prefill + settings.decode
+    count = settings.prefill + settings.decode
     if on_gpu:
         memory = int(min(machine.gpu_bytes) * _GPU_SHARE) // math.ceil(count / len(machine.gpu_bytes)) * count
     else:
         memory = machine.memory_bytes
-    weights = spec.parameter_count * shape.item_bytes
     fixed = count * (weights + _NODE_OVERHEAD_BYTES) + (0 if on_gpu else _HOST_OVERHEAD_BYTES)
     own = {role: settings.for_role(role) for role in ROLES}
     block_bytes = {role: own[role].block_size * shape.token_bytes for role in ROLES}
@@ -88,9 +95,9 @@ def _size_pools(
         raise StartupError(
             f"There is too little memory: {count} nodes need {(fixed + pools) / _GIB:.1f} GiB "
             f"({count * weights / _GIB:.1f} for weights and {pools / _GIB:.1f} for KV), and {memory / _GIB:.1f} GiB is "
-            "available. Lower --prefill, --decode or --num-blocks, or use --dtype bfloat16 or a smaller model."
+            "available. Lower --prefill, --decode or --num-blocks, or use a smaller model."
         )
     spare = (memory - fixed - pools) // count
     full_length = max_model_len * shape.token_bytes
-    pool = spare if on_gpu else min(spare, max(full_length, min(int(spare * _CPU_POOL_SHARE), _CPU_POOL_BYTES)))
+    pool = spare if on_gpu else min(int(spare * _CPU_POOL_SHARE), max(full_length, _CPU_POOL_BYTES))
     return {role: own[role].num_blocks or max(blocks[role], -(-pool // block_bytes[role])) for role in ROLES}

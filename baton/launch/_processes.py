@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -22,6 +23,26 @@ def _prctl(option: int, value: int) -> None:
 def die_with_parent() -> None:
     """Call this in a child before it execs. It holds even if the parent gets SIGKILL."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def children_in_own_sessions() -> Iterator[None]:
+    """Keep what a library starts out of this process group, which Ctrl-C, `kill %1` and `timeout` signal as a whole."""
+    active = True
+    os.register_at_fork(after_in_child=lambda: os.setsid() if active else None)
+    try:
+        yield
+    finally:
+        active = False
+
+
+def has_child(name: str, *, or_frozen: bool = True) -> bool:
+    for process in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            status = process.status()
+            if process.name() == name and status != psutil.STATUS_ZOMBIE:
+                return or_frozen or status != psutil.STATUS_STOPPED
+    return False
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
+from baton.core._errors import BatonError
+from baton.launch._processes import children_in_own_sessions, has_child
 
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least. No request passes through it.
 
@@ -35,8 +36,13 @@ def _environment(home: Path) -> dict[str, str]:
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         # Or every process exits a minute after Ray's head does, though serving needs no head.
         "RAY_gcs_rpc_server_reconnect_timeout_s": str(10**8),
+        # Or the head keeps a record of every liveness check.
+        "RAY_task_events_report_interval_ms": "0",
         "RAY_DEDUP_LOGS": "0",
         "RAY_COLOR_PREFIX": "0",
+        # Or oneDNN keeps megabytes for each number of rows that it has ever multiplied.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16",
+        "LRU_CACHE_CAPACITY": "16",
         # Or glibc maps and unmaps every KV frame.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
@@ -56,26 +62,29 @@ def private_ray(folder: Path, namespace: str) -> Iterator[None]:
     import ray
 
     try:
-        ray.init(
-            address="local",
-            namespace=namespace,
-            num_cpus=0,
-            num_gpus=0,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            _temp_dir=str(folder),
-        )
+        with children_in_own_sessions():
+            ray.init(
+                address="local",
+                namespace=namespace,
+                num_cpus=0,
+                num_gpus=0,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
         yield
     finally:
-        if head_is_up():
+        if head_is_up() and has_child("raylet"):
             ray.shutdown()
 
 
 def head_is_up() -> bool:
     """Without its head, Ray can place nothing, and many of its calls block for a minute."""
-    for process in psutil.Process().children():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.name() == "gcs_server":
-                return process.status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
-    return False
+    return has_child("gcs_server", or_frozen=False)
+
+
+def check_raylet() -> None:
+    """Every actor dies with the raylet, and none can be placed again."""
+    if not has_child("raylet"):
+        raise BatonError("Ray's raylet has died, and the cluster with it. Run `baton up` again.")

@@ -15,7 +15,7 @@ from baton.core._errors import StartupError
 from baton.core._member import Restart
 from baton.launch._actors import Liveness, Member, MemberActor
 from baton.launch._members import Blueprint
-from baton.launch._ray import head_is_up
+from baton.launch._ray import check_raylet, head_is_up
 
 # Polls are counted, not seconds, so that a laptop that wakes from sleep does not find every member frozen.
 _FROZEN_AFTER_POLLS = 40
@@ -115,6 +115,7 @@ class Reconciler:
         return all(liveness.phase == "running" for liveness in seen.values())
 
     def poll(self) -> None:
+        check_raylet()
         head_was_up, self._head_is_up = self._head_is_up, head_is_up()
         if not self._head_is_up:
             if head_was_up:
@@ -128,4 +129,7 @@ class Reconciler:
         """Let the controllers finish their requests, and then the nodes give up their leases."""
         for slots, timeout_s in (self._controllers, self._settings.shutdown_timeout), (self._nodes, 0):
             calls = [slot.actor.drain.remote() for slot in slots]
-            ray.wait(calls, num_returns=len(calls), timeout=timeout_s + _STOP_MARGIN_S)
+            deadline = time.monotonic() + timeout_s + _STOP_MARGIN_S
+            # Polled, because a wait inside Ray would put off a signal's handler for a second.
+            while ray.wait(calls, num_returns=len(calls), timeout=0)[1] and time.monotonic() < deadline:
+                time.sleep(0.05)

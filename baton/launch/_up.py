@@ -3,12 +3,10 @@
 import contextlib
 import http.client
 import logging
-import signal
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 from urllib.parse import urlsplit
 
 from baton.cluster._channels import LOOPBACK
@@ -24,8 +22,8 @@ from baton.launch._members import Blueprint
 from baton.launch._plan import Plan, make_plan
 from baton.launch._processes import sweeping_descendants
 from baton.launch._ray import private_ray
+from baton.launch._signals import StopSignals
 
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _JOIN_TIMEOUT_S = 60
 _POLL_S = 0.5
 _MAX_TEMP_ROOT_LEN = 20  # Ray's sockets go below it, and a socket's path is limited to 107 bytes.
@@ -34,15 +32,12 @@ _log = logging.getLogger(__name__)
 
 
 def run_cluster(settings: Settings, on_ready: Callable[[], None]) -> None:
-    """Serve until a signal, which ends in KeyboardInterrupt. No process is left, however this ends."""
-    # Under nohup, SIGHUP stays ignored.
-    signals = [each for each in _STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    """Serve until a signal. One during the start, or a second one, raises KeyboardInterrupt.
 
-    def on_signal(handler: Callable[..., None] | signal.Handlers) -> None:
-        for each in signals:
-            signal.signal(each, handler)
-
-    on_signal(_interrupt)
+    No process is left, however this ends.
+    """
+    signals = StopSignals()
+    signals.install()
     _check_ports(settings)
     registry = existing_etcd(settings.etcd, settings.cluster_name) if settings.etcd else None
     folder = find_model(settings.model, settings.revision, needs_weights=settings.load_format != "dummy")
@@ -60,10 +55,10 @@ def run_cluster(settings: Settings, on_ready: Callable[[], None]) -> None:
                 etcd.start()
                 registry = Registry(LOOPBACK, etcd.port, settings.cluster_name)
             stack.enter_context(private_ray(scratch, settings.cluster_name))
-            on_signal(_interrupt)  # Ray has put in a handler of its own.
+            signals.install()  # Ray has put in a handler of its own.
             _serve(Blueprint(settings, folder, spec, plan, registry), etcd, on_ready)
         finally:
-            on_signal(signal.SIG_IGN)
+            signals.ignore()
 
 
 def _serve(blueprint: Blueprint, etcd: PrivateEtcd | None, on_ready: Callable[[], None]) -> None:
@@ -84,10 +79,6 @@ def _serve(blueprint: Blueprint, etcd: PrivateEtcd | None, on_ready: Callable[[]
     except KeyboardInterrupt:
         _log.info("Stopping. Requests get %g s to finish; Ctrl-C again ends them now.", settings.shutdown_timeout)
         reconciler.drain()
-
-
-def _interrupt(*_: object) -> NoReturn:
-    raise KeyboardInterrupt
 
 
 def _check_ports(settings: Settings) -> None:

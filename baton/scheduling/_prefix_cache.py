@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import count
 from typing import NamedTuple
 
-from baton.core._block_hash import block_hash, root_hash
+from baton.core._block_hash import block_content, block_hash, root_hash
 
 
 class Link(NamedTuple):
@@ -13,14 +13,14 @@ class Link(NamedTuple):
     block: int
     hash: int
     depth: int  # Blocks in the chain, this one included.
-    tokens: tuple[int, ...]
+    content: bytes  # Its tokens.
     # Identities are never reused, so equal tokens under the same parent mean an equal prefix, whatever the hashes do.
     identity: int | str
     parent: int | str
 
 
 def _root(cache_salt: str) -> Link:
-    return Link(block=-1, hash=root_hash(cache_salt), depth=0, tokens=(), identity=cache_salt, parent="")
+    return Link(block=-1, hash=root_hash(cache_salt), depth=0, content=b"", identity=cache_salt, parent="")
 
 
 class PrefixCache:
@@ -74,10 +74,9 @@ class PrefixCache:
             del self._by_hash[link.hash]
             self._changes[link.hash] = False
 
-    def _look_up(self, parent: Link, tokens: list[int]) -> tuple[int, tuple[int, ...], Link | None]:
-        start = parent.depth * self._block_size
-        content = tuple(tokens[start : start + self._block_size])
+    def _look_up(self, parent: Link, tokens: list[int]) -> tuple[int, bytes, Link | None]:
+        content = block_content(tokens, parent.depth * self._block_size, self._block_size)
         digest = block_hash(parent.hash, content)
         link = self._by_hash.get(digest)
-        confirmed = link is not None and link.parent == parent.identity and link.tokens == content
+        confirmed = link is not None and link.parent == parent.identity and link.content == content
         return digest, content, link if confirmed else None

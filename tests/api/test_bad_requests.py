@@ -88,7 +88,10 @@ async def test_bodies_that_are_not_usable_json_are_refused_by_cause(rig):
         b'{"prompt": "\\ud800"}': "not a valid JSON object",
         b'{"prompt": "a", "temperature": 1e999}': "not a valid JSON object",
         b'{"prompt": "a", "metadata": %s}' % (b"[" * 128 + b"]" * 128): "nested over 128",
-        b'{"prompt": "a", "metadata": %s}' % (b"[" * 100_000 + b"]" * 100_000): "nested over 128",
+        b'{"prompt": "a", "metadata": %s}' % (b"[" * 50_000 + b"]" * 50_000): "nested over 128",
+        b'{"prompt": [%s1]}' % (b"1," * 70_000): "over 67584 JSON values",
+        b'{"prompt": "\\\\", "metadata": [%s1]}' % (b"[]," * 35_000): "over 67584 JSON values",
+        b'{"prompt": "a", "stop": [%s"a"]}' % (b'"",' * 200_000): "over 67584 JSON values",
     }
     for body, cause in cases.items():
         status, error = refusal(await rig.call("POST", "/v1/completions", data=body))
@@ -104,6 +107,7 @@ async def test_unknown_routes_use_the_same_shape(rig):
 
 async def test_nulls_neutral_values_and_extremes_are_accepted(rig):
     neutral = {"logprobs": None, "stop": None, "echo": False, "logit_bias": {}, "min_p": 0, "stream_options": None}
+    neutral["user"] = '\\",[{' * 100_000  # Inside a string, these are not JSON values.
     extremes = {"top_k": 10**12, "top_p": 0, "seed": -(10**30), "temperature": 50}
     for prompt_form in "hi", ["hi"], [107, 108], [[107, 108]]:
         reply = await rig.complete(prompt_form, 2, ignore_eos=True, **neutral, **extremes)

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from baton.api._text import Detokenizer, StopMatcher
 from baton.api._tokenizer import Tokenizer
+from baton.core._errors import RequestError
 from tests.tokenizer import VOCAB_SIZE, ids
 
 
@@ -66,3 +67,11 @@ def test_stops_give_the_same_text_however_it_is_cut(pieces, stops):
             text, hit = matcher.push(piece, last=index == len(pieces) - 1)
             sent += text
     assert (sent, hit) == ((whole, False) if stopped is None else (stopped, True))
+
+
+def test_a_huge_text_is_refused_from_its_start_but_a_long_one_that_fits_is_not(tokenizer_folder):
+    tokenizer = Tokenizer(tokenizer_folder, 100)
+    with pytest.raises(RequestError, match="far longer"):
+        tokenizer.encode("x" * 30_000_000)
+    tokenizer.backend.add_tokens(["y" * 50])
+    assert len(tokenizer.encode("y" * 50 * 99)) == 99

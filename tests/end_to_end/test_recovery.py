@@ -14,7 +14,7 @@ from tests.up import Up
 
 REQUEST = {
     "prompt": prompt(40),
-    "max_tokens": 700,
+    "max_tokens": 1500,
     "temperature": 0.8,
     "seed": 11,
     "presence_penalty": 0.5,
@@ -56,10 +56,13 @@ async def stream_through(up, how):
     async def strike():
         for pid in decode_pids:  # A tiny model could finish while status is asked which node has the stream.
             os.kill(pid, signal.SIGSTOP)
-        hit.append(await up.node_where("decode", lambda node: node["running"]))
-        os.kill(hit[0]["pid"], how)
-        for pid in decode_pids:
-            if pid != hit[0]["pid"] or how == signal.SIGTERM:
+        try:
+            hit.append(await up.node_where("decode", lambda node: node["running"]))
+            os.kill(hit[0]["pid"], how)
+            if how != signal.SIGTERM:
+                decode_pids.remove(hit[0]["pid"])
+        finally:
+            for pid in decode_pids:
                 os.kill(pid, signal.SIGCONT)
 
     return await up.streamed(**REQUEST, after={10: strike}), hit[0]

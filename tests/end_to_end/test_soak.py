@@ -57,22 +57,23 @@ async def keep_hurting(up, rng, deadline, counts):
         await asyncio.sleep(rng.uniform(10, 20))
 
 
-async def keep_weighing(up, deadline, sizes):
+async def keep_weighing(up, deadline, sizes, names):
     """Note the resident memory of each process that has warmed up."""
     first_seen = {}
     while time.monotonic() < deadline:
         for process in psutil.Process(up.process.pid), *up.descendants():
             with contextlib.suppress(psutil.NoSuchProcess):
                 age_s = time.monotonic() - first_seen.setdefault(process, time.monotonic())
+                names[process] = process.name()
                 if age_s > WARM_UP_S and (size := process.memory_info().rss):
-                    sizes[process.pid, process.name()].append(size)
+                    sizes[process].append(size)
         await asyncio.sleep(2)
 
 
 @pytest.mark.soak
 async def test_no_request_is_lost_or_changed_and_no_process_grows(tiny_model):
     flags = "--prefill 2 --decode 2 --dtype float32 --local-prefill never --num-blocks 128 --prefill-chunk-size 128"
-    counts, sizes = Counter(), defaultdict(list)
+    counts, sizes, names = Counter(), defaultdict(list), {}
     with Up(tiny_model, *flags.split()) as up:
         expected = [await up.tokens(*request) for request in REQUESTS]
         deadline = time.monotonic() + DURATION_S
@@ -80,12 +81,12 @@ async def test_no_request_is_lost_or_changed_and_no_process_grows(tiny_model):
             for seed in range(CLIENTS):
                 group.create_task(keep_asking(up, tiny_model, expected, random.Random(seed), deadline, counts))
             group.create_task(keep_hurting(up, random.Random(0), deadline, counts))
-            group.create_task(keep_weighing(up, deadline, sizes))
+            group.create_task(keep_weighing(up, deadline, sizes, names))
         await up.until_idle()
     growth = {key: max(values) / values[0] - 1 for key, values in sizes.items()}
     print(dict(counts))
     for key in sorted(growth, key=growth.get, reverse=True)[:8]:
-        print(key, f"{sizes[key][0] >> 20} MiB, grew {growth[key]:.1%} over {2 * len(sizes[key])} s")
+        print(names[key], f"{sizes[key][0] >> 20} MiB, grew {growth[key]:.1%} over {2 * len(sizes[key])} s")
     assert counts["served"] > counts["cancelled"] > 0
     assert max(growth.values()) <= 0.10
     assert up.survivors() == []

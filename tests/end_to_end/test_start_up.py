@@ -77,7 +77,7 @@ async def test_ctrl_c_in_the_middle_of_the_start(tiny_model, child):
     assert "Traceback" not in up.output
 
 
-async def test_sigterm_with_the_users_etcd_a_config_file_and_dummy_weights(model_copy, etcd, tmp_path):
+async def test_sigterm_drains_a_cluster_with_the_users_etcd_a_config_file_and_dummy_weights(model_copy, etcd, tmp_path):
     (model_copy / "model.safetensors").unlink()
     config = tmp_path / "baton.yaml"
     config.write_text(
@@ -88,9 +88,22 @@ async def test_sigterm_with_the_users_etcd_a_config_file_and_dummy_weights(model
         assert "plain torch" in up.output
         assert (await up.complete("Hello", 3))["model"] == "mine"
         assert await registry.count_members() == 3
-        up.process.send_signal(signal.SIGTERM)
+
+        def signal_as_timeout_does():
+            up.process.send_signal(signal.SIGTERM)
+            up.interrupt(signal.SIGTERM)
+
+        reply = await up.streamed("Hello", 2000, ignore_eos=True, after={1: signal_as_timeout_does})
+        assert reply["usage"]["completion_tokens"] == 2000
         assert (up.wait(), up.survivors()) == (0, [])
     assert await registry.count_members() == 0
+
+
+def test_when_the_raylet_dies_the_command_ends_and_says_so(tiny_model):
+    with Up(tiny_model, "--prefill", 0) as up:
+        up.find("raylet").kill()
+        assert (up.wait(), up.survivors()) == (1, [])
+        assert "Error: Ray's raylet has died" in up.output
 
 
 async def test_even_sigkill_ends_the_members_and_etcd(tiny_model):

@@ -57,3 +57,16 @@ def test_gpus_are_dealt_out_in_turn_and_get_their_own_defaults(plan):
 def test_what_the_machine_or_the_model_cannot_do_is_refused(plan, settings, message):
     with pytest.raises(StartupError, match=message):
         plan(**settings)
+
+
+def test_a_long_context_does_not_make_the_pools_take_all_memory(tiny_model):
+    spec = replace(ModelSpec.read(tiny_model), max_model_len=2**30)
+    made = make_plan(Settings(dtype="float32"), spec, replace(MACHINE, memory_bytes=22 * GIB))
+    assert sum(node.config.capacity * 512 for node in made.nodes) == pytest.approx(10 * GIB, rel=0.01)
+
+
+def test_bfloat16_weights_count_as_such_unless_torch_has_to_widen_them(tiny_model):
+    spec = replace(ModelSpec.read(tiny_model), vocab_size=10 * GIB // 128, checkpoint_dtype="bfloat16")
+    assert make_plan(Settings(dtype="float32"), spec, MACHINE).kernel == "avx2"
+    with pytest.raises(StartupError, match=r"80\.0 for weights"):
+        make_plan(Settings(dtype="float32", kernel="torch"), spec, MACHINE)

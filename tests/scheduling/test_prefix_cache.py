@@ -44,7 +44,7 @@ def test_a_decode_node_caches_its_output_for_the_next_turn():
     assert hits(sim, prompt(6) + first.tokens[0]) == [12]
 
 
-@pytest.mark.parametrize("weak_hash", [lambda parent, tokens: 0, lambda parent, tokens: tokens[0] % 2])
+@pytest.mark.parametrize("weak_hash", [lambda parent, content: 0, lambda parent, content: content[0] % 2])
 def test_hash_collisions_never_give_a_wrong_answer(monkeypatch, weak_hash):
     monkeypatch.setattr("baton.scheduling._prefix_cache.block_hash", weak_hash)
     sim = Sim(**EXAMPLE)

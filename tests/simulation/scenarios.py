@@ -33,7 +33,7 @@ def _role_settings(rng, tokens):
     return settings
 
 
-def random_sim(seed):
+def random_sim(seed, timeout_s=None):
     rng = random.Random(seed)
     prefill, decode = _role_settings(rng, LONGEST_PROMPT), _role_settings(rng, LONGEST_PROMPT + LONGEST_OUTPUT - 1)
     caches = prefill["enable_prefix_caching"] and decode["enable_prefix_caching"]
@@ -42,6 +42,7 @@ def random_sim(seed):
         Costs(step_s=0.05, transfer_token_s=rng.choice([0, 0.02]), jitter_s=rng.choice([0, 0.05, 0.3])),
         seed,
         controllers,
+        timeout_s,
         prefill=rng.choice([0, 1, 1, 2, 3, 4]),
         decode=rng.choice([1, 1, 2, 3, 4]),
         local_prefill=rng.choice(["auto", "never"]),
@@ -83,9 +84,9 @@ def run_calm(seed):
 
 def run_with_faults(seed):
     """Three seeds in four stay within what three retries cover, and lose nothing. The fourth is a storm, in which a
-    request may run out of retries or patience, but must still end once, with no wrong token, and leave nothing held."""
-    sim, rng = random_sim(seed), random.Random(f"faults {seed}")
-    is_storm = seed % 4 == 3
+    request may run out of retries or time, but must still end once, with no wrong token, and leave nothing held."""
+    rng, is_storm = random.Random(f"faults {seed}"), seed % 4 == 3
+    sim = random_sim(seed, timeout_s=rng.choice([None, 1, 12]) if is_storm else None)
     damage_left, kinds = 12 if is_storm else 3, []
     while possible := [kind for kind in KINDS if DAMAGE[kind] <= damage_left]:
         # A controller's death ends its requests, which leaves the other faults less to hit.
@@ -97,6 +98,6 @@ def run_with_faults(seed):
     for client in sim.clients:
         if client.error:
             lost_its_controller = not client.controller.alive
-            assert client.error.status == 503
+            assert client.error.status in (503, 504)
             assert lost_its_controller or is_storm, client.error
     return sim

@@ -36,6 +36,7 @@ class SimulatedCluster:
         *,
         make_engine: Callable[[SchedulerConfig], StepRunner] = lambda config: BlankEngine(),
         controllers: int = 1,
+        request_timeout_s: float | None = None,
     ) -> None:
         self.clock = Clock(_START_S)
         self.network = Network(self.clock, random.Random(seed), costs.latency_s, costs.jitter_s)
@@ -48,6 +49,7 @@ class SimulatedCluster:
             role: settings.scheduler_config(role, on_gpu=True, default_blocks=AMPLE_BLOCKS) for role in ROLES
         }
         self._make_engine = make_engine
+        self._request_timeout_s = request_timeout_s
         self._incarnations = count()
         self._records: dict[str, NodeRecord] = {}
         for index in range(controllers):
@@ -124,6 +126,8 @@ class SimulatedCluster:
         self._register(record)
 
     def _start_controller(self, name: str) -> None:
-        core = ControllerCore(f"{name}/{next(self._incarnations)}", self._settings, _FINGERPRINT)
+        core = ControllerCore(
+            f"{name}/{next(self._incarnations)}", self._settings, _FINGERPRINT, self._request_timeout_s
+        )
         self.controllers[name] = SimulatedController(name, self.world, core)
         self.publish()
