@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import socket
 
@@ -40,12 +41,19 @@ async def test_a_timeout_is_a_504_and_in_a_stream_an_error_event_and_a_cut(make_
         await rig.until_idle()
 
 
-async def test_a_client_that_never_reads_holds_no_blocks_and_holds_up_no_other(rig):
+@contextlib.contextmanager
+def deaf_client(rig):
+    """Ask for far more than the sockets' buffers hold, and read none of it."""
     body = json.dumps({"prompt": [ECHO, 100], "max_tokens": 300, "n": 128, "stream": True})
     with socket.socket() as deaf:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         deaf.connect(("127.0.0.1", rig.port))
         deaf.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        yield
+
+
+async def test_a_client_that_never_reads_holds_no_blocks_and_holds_up_no_other(rig):
+    with deaf_client(rig):
         await rig.node_where("decode", lambda node: node["running"])
         await rig.matches_reference(prompt(9), 20)
         await rig.until_idle()
@@ -55,3 +63,13 @@ async def test_a_client_that_never_reads_holds_no_blocks_and_holds_up_no_other(r
         buffers = [each.transport.get_write_buffer_size() for each in rig.front._http.server_state.connections]
         assert max(buffers) < 256 << 10
     await until(lambda: not rig.front.controller._tickets)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can tell")
+async def test_a_client_that_never_reads_is_cut_off_in_the_end(make_rig, monkeypatch):
+    monkeypatch.setattr("baton.api._front._UNREAD_TIMEOUT_S", 1)
+    async with make_rig() as rig:
+        with deaf_client(rig):
+            await until(lambda: rig.front.controller._tickets)
+            await until(lambda: not rig.front._http.server_state.connections)
+        await rig.until_idle()

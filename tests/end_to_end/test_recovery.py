@@ -94,13 +94,12 @@ async def test_a_node_that_keeps_dying_backs_off_and_status_says_why(up, undistu
     await until_replaced(up, starting)
 
 
-async def test_a_dead_controller_breaks_its_own_streams_frees_its_blocks_and_returns(up, second, undisturbed):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_lost_controller_breaks_its_own_streams_frees_its_blocks_and_returns(up, second, undisturbed, how):
     pid = controller_pid(second)
     bystander = asyncio.create_task(up.complete(**REQUEST))
     with pytest.raises(aiohttp.ClientPayloadError):
-        await second.streamed(
-            **REQUEST | {"max_tokens": 2000, "n": 4}, after={10: lambda: os.kill(pid, signal.SIGKILL)}
-        )
+        await second.streamed(**REQUEST | {"max_tokens": 2000, "n": 4}, after={10: lambda: os.kill(pid, how)})
     assert answer(await bystander) == undisturbed
     await up.until_idle()
     await until(second.is_healthy)

@@ -2,14 +2,17 @@
 
 import asyncio
 import signal
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from baton.cluster._channels import open_channel
 from baton.cluster._membership import LEASE_TTL_S
+from baton.core._request import AttemptId
 from baton.v1 import _transfer_pb2 as pb
 from kv_transfer import _wire
+from kv_transfer._sender import Sender
 from tests.client import answer, until
 from tests.records import FINGERPRINT
 from tests.rig import prompt
@@ -87,6 +90,19 @@ async def test_a_prefill_node_that_freezes_in_mid_transfer_loses_its_grant(rig):
     rig.signal("prefill-0", signal.SIGCONT)
     await rig.node_where("prefill", lambda node: node["state"] == "ready")
     await rig.until_idle()
+
+
+async def test_a_kv_link_notices_a_frozen_receiver_by_itself(rig):
+    node, breaks = rig.front.controller.core.budget.nodes["decode-0"].record, []
+    listener = SimpleNamespace(
+        answered=lambda *_: breaks.append("refused"), broke=lambda _, reason: breaks.append(reason)
+    )
+    sender, attempt = Sender(None, listener, rig.front.tasks), AttemptId("unknown to the node", 1)
+    sender.open(attempt, node.address, pb.Ask(controller=attempt.controller, number=1, incarnation=node.incarnation))
+    await asyncio.sleep(1)  # The ask is parked.
+    rig.signal("decode-0", signal.SIGSTOP)
+    assert (await until(lambda: breaks))[0].startswith("UNAVAILABLE")
+    sender.close(attempt)
 
 
 async def test_f4_a_node_restarted_on_its_address_serves_at_once_and_refuses_old_grants(rig):
