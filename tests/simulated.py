@@ -10,6 +10,7 @@ from baton.scheduling._sequence import State
 from baton.stress._simulator._cluster import SimulatedCluster
 from baton.stress._simulator._controller import Call
 from baton.stress._simulator._model import Costs
+from baton.v1._transfer_pb2 import Answer
 from tests.marked_engine import MarkedEngine, reference
 
 # The setting of the worked examples in docs/scheduling.md.
@@ -72,6 +73,7 @@ class Sim:
         self.clients = []
         self.steps = []  # (node, {seed: tokens prefilled}, [seeds decoded])
         self._granted = set()
+        self.cluster.network.send = partial(self._note_message, self.cluster.network.send)
 
     @property
     def controller(self):
@@ -117,6 +119,14 @@ class Sim:
     def served(self, role):
         return [node.core.requests_served for name, node in self.nodes.items() if name.startswith(role)]
 
+    def _note_message(self, send, end, message):
+        """Grants are seen on the wire, since a node that thaws may give one and take it back within one event."""
+        if isinstance(message, Answer) and message.HasField("grant"):
+            (sequence,) = end.host.core.attempts[end.label]
+            assert sequence.blocks, "a grant holds no blocks"
+            self._granted.add(end.label)
+        send(end, message)
+
     def _note_step(self, node, slices):
         pairs = list(zip(node.core.scheduler.step_sequences, slices, strict=True))
         prefills = {
@@ -152,9 +162,7 @@ class Sim:
                     continue
                 running += 1
                 holders += sequence.blocks
-                if state is State.GRANTED:
-                    self._granted.add(sequence.attempt)
-                elif core.role == "prefill" and sequence.attempt in core._transfers:
+                if core.role == "prefill" and sequence.attempt in core._transfers:
                     assert sequence.attempt in self._granted, "prefill blocks were taken before decode blocks"
         assert Counter(holders) == ledger.pool._holders, "the pool's counts differ from what the sequences hold"
         assert ledger.pool.held <= config.num_blocks
