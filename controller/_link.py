@@ -19,12 +19,14 @@ class Link:
     ) -> None:
         self._commands: asyncio.Queue[Iterable[pb.Command]] = asyncio.Queue()
         self._tasks = tasks
+        self._closed = False
         self._task = tasks.spawn(self._run(address, replied, broke))
 
     def send(self, command: pb.Command) -> None:
         self._commands.put_nowait([command])
 
     def close(self) -> None:
+        self._closed = True  # Cancelling is not enough: gRPC swallows that while it sets a call up.
         self._task.cancel()
 
     async def _run(self, address: str, replied: Callable[[pb.Reply], None], broke: Callable[[str], None]) -> None:
@@ -34,10 +36,13 @@ class Link:
             writer = self._tasks.spawn(write_all(call, self._commands))
             try:
                 async for reply in call:
+                    if self._closed:
+                        break
                     replied(reply)
             except grpc.aio.AioRpcError as error:
                 reason = f"it cannot be reached: {error.details()}"
             finally:
                 writer.cancel()
                 call.cancel()
-            broke(reason)
+            if not self._closed:
+                broke(reason)

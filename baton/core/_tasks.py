@@ -25,10 +25,10 @@ class Tasks:
             raise error
 
     async def cancel(self) -> None:
-        running = list(self._running)
-        for task in running:
-            task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
+        while self._running:  # gRPC can swallow a cancellation.
+            for task in self._running:
+                task.cancel()
+            await asyncio.wait(self._running, timeout=1)
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
         self._running.discard(task)
