@@ -107,6 +107,7 @@ class Reconciler:
 
     def have_started(self) -> bool:
         """A member that fails its first start would fail the next too, so that raises StartupError."""
+        check_raylet()
         seen = {slot.name: slot.poll() for slot in self._nodes + self._controllers}
         for name, liveness in seen.items():
             if liveness.phase in ("failed", "drained"):

@@ -69,8 +69,8 @@ def _serve(blueprint: Blueprint, etcd: PrivateEtcd | None, on_ready: Callable[[]
         time.sleep(_POLL_S)
     for index in range(settings.controllers):
         _wait_until_healthy(http_url(settings.host, settings.ports(index)[0]))
-    on_ready()
     try:
+        on_ready()
         while True:
             time.sleep(_POLL_S)
             reconciler.poll()
