@@ -80,7 +80,9 @@ class PrivateEtcd:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={},  # etcd refuses a flag that an ETCD_* variable also sets.
+                # Nothing is inherited, since etcd refuses a flag that an ETCD_* variable also sets. Its heap is a few
+                # MiB, so collecting early is cheap, and keeps a burst of reconnections from growing the process.
+                env={"GOGC": "10"},
                 start_new_session=True,  # So that Ctrl-C does not reach it before the cluster has drained.
                 preexec_fn=die_with_parent,
             )
