@@ -41,7 +41,7 @@ class Model:
         if hidden is None:
             return self._through_layers(attend, stream, batch.wanted_rows, on_queued)
         if on_queued:
-            on_queued(len(self._layers))
+            on_queued(len(self._spec.kv_layers))
         return hidden if len(batch.wanted_rows) == len(hidden) else hidden[batch.wanted_rows]
 
     def on_every_rank(self, holds: bool) -> bool:
@@ -52,12 +52,12 @@ class Model:
         self, attend: Attention, stream: Tensor, wanted_rows: Tensor | None = None, on_queued: OnLayer | None = None
     ) -> Tensor:
         """With no `wanted_rows`, this calls only the back end, which may therefore replay it."""
-        backend, delta = self._backend, None
-        for index, layer in enumerate(self._layers):
+        backend, delta, written = self._backend, None, 0
+        for layer in self._layers:
             qkv = layer.qkv(backend.add_norm(stream, delta, layer.attention_norm))
             attended = attend(layer.attention, qkv)
-            if on_queued:
-                on_queued(index + 1)
+            if on_queued and layer.attention.number >= written:
+                on_queued(written := layer.attention.number + 1)
             if wanted_rows is not None and layer is self._layers[-1]:
                 # All the KV is written, so only the wanted rows matter from here.
                 stream, attended = stream[wanted_rows], attended[wanted_rows]

@@ -23,6 +23,11 @@ SILU = Activation()
 GELU_TANH = Activation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 
 
+class Heads(NamedTuple):
+    kv_heads: int
+    head_dim: int
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
     rope: RopeSpec
@@ -33,6 +38,15 @@ class AttentionSpec:
     qk_norm: Literal["each head", "all heads"] | None = None
     qkv_bias: bool = False
     output_bias: bool = False
+    heads: Heads | None = None  # Where they are not the decoder's.
+    value_norm: bool = False  # An RMSNorm with no weight, over each head of the values.
+    keys_as_values: bool = False  # One projection gives both, before their norms and RoPE.
+    kv_from: int | None = None  # An earlier layer, whose KV this one reads. It then computes none.
+
+    @property
+    def kv_projections(self) -> int:
+        """How many follow that of the queries."""
+        return 0 if self.kv_from is not None else 1 if self.keys_as_values else 2
 
 
 class Routing(NamedTuple):
@@ -49,6 +63,7 @@ class MlpSpec:
     activation: Activation
     bias: bool = False  # Of a router too.
     routing: Routing | None = None
+    shared: "MlpSpec | None" = None  # A plain MLP beside the experts, which every token goes through.
 
 
 class Norms(NamedTuple):
@@ -60,11 +75,24 @@ class Norms(NamedTuple):
     after_mlp: str | None = None
 
 
+class Branches(NamedTuple):
+    """The tensors of a mixture whose shared MLP, experts and router each norm the stream for themselves."""
+
+    before_shared: str
+    after_shared: str
+    before_experts: str
+    after_experts: str
+    before_router: str  # The result is also divided by the root of its width.
+    expert_gains: str  # Each multiplies its expert's result.
+
+
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
     attention: AttentionSpec
     mlp: MlpSpec
     norms: Norms = field(default_factory=Norms)
+    branches: Branches | None = None
+    scaled: bool = False  # It ends by multiplying the whole stream by a stored number.
 
 
 class Stored(NamedTuple):
@@ -89,6 +117,8 @@ class Names(NamedTuple):
     router: Stored = Stored(("mlp.gate",))
     expert_gate_up: Stored = Stored(("mlp.experts.{expert}.gate_proj", "mlp.experts.{expert}.up_proj"))
     expert_down: Stored = Stored(("mlp.experts.{expert}.down_proj",))
+    shared_gate_up: Stored = Stored(("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"))
+    shared_down: Stored = Stored(("mlp.shared_expert.down_proj",))
 
 
 class QueryScaling(NamedTuple):
@@ -100,7 +130,7 @@ class QueryScaling(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
-    """All layers have the same heads, since one pool holds their KV."""
+    """Some layers may have one other kind of `Heads`, whose KV heads divide the decoder's."""
 
     layers: tuple[LayerSpec, ...]
     vocab_size: int
@@ -116,4 +146,24 @@ class Decoder:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # A soft cap, as in attention.
     query_scaling: QueryScaling | None = None
+    layer_input_size: int = 0  # Each token then has an embedding for each layer too, as in Gemma 4.
     names: Names = field(default_factory=Names)
+
+    @property
+    def kv_layers(self) -> tuple[int, ...]:
+        """The layers that write KV, in the order of their places in the cache."""
+        return tuple(index for index, layer in enumerate(self.layers) if layer.attention.kv_from is None)
+
+    def cache_place(self, index: int) -> int:
+        """Of the KV that a layer reads."""
+        source = self.layers[index].attention.kv_from
+        return self.kv_layers.index(index if source is None else source)
+
+    def heads_of(self, attention: AttentionSpec) -> Heads:
+        return attention.heads or Heads(self.kv_heads, self.head_dim)
+
+    @property
+    def head_kinds(self) -> list[Heads]:
+        """Each once, with the decoder's own first."""
+        others = (layer.attention.heads for layer in self.layers if layer.attention.heads)
+        return list(dict.fromkeys([Heads(self.kv_heads, self.head_dim), *others]))

@@ -1,7 +1,7 @@
 """Rotary position embeddings, as a config describes them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.core import StartupError
 from baton.models._config import Config
@@ -40,7 +40,15 @@ class LongScaling:
     long_factors: tuple[float, ...]
 
 
-_Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling | None
+@dataclass(frozen=True, slots=True)
+class ProportionalScaling:
+    """Only the first pairs turn, at the frequencies that they have in the whole head."""
+
+    pairs: int
+    factor: float
+
+
+_Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling | ProportionalScaling | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +73,9 @@ def read_rope(config: Config, rope: Config | None = None, *, may_be_partial: boo
     """`rope` stands in for the config's own parameters."""
     rope = rope_parameters(config) if rope is None else rope
     share = rope.number("partial_rotary_factor", 1.0)
+    if rope.get("rope_type") == "proportional" and share <= 1:
+        whole = read_rope(config, rope.only("rope_theta"))
+        return replace(whole, scaling=ProportionalScaling(int(share * whole.dims // 2), rope.number("factor", 1.0)))
     if share != 1 and not may_be_partial:
         raise StartupError(
             "Partial RoPE is not supported in this family. Use a model whose partial_rotary_factor is 1."
@@ -96,7 +107,8 @@ def _scaling(rope: Config, dims: int, max_len: int) -> _Scaling:
             short, long = (_factors(rope, key, dims // 2) for key in ("short_factor", "long_factor"))
             return LongScaling(original_len, rope.number("attention_factor", math.sqrt(1 + growth)), short, long)
     raise StartupError(
-        f"The RoPE type {kind!r} is not supported. Use a model with default, linear, llama3, yarn or longrope RoPE."
+        f"The RoPE type {kind!r} is not supported. "
+        "Use a model with default, linear, llama3, yarn, longrope or proportional RoPE."
     )
 
 

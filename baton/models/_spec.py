@@ -9,7 +9,7 @@ from typing import Any
 
 from baton.core import MOST_RANKS, KVShape, Sampling, Shard, StartupError, Window
 from baton.models._config import Config, read_json_object
-from baton.models._decoder import Decoder, LayerSpec
+from baton.models._decoder import Decoder, LayerSpec, MlpSpec
 from baton.models._rope import RopeSpec
 from baton.models._tensors import layer_weights, model_weights, weights_in
 from baton.models.families import find_family
@@ -54,23 +54,23 @@ class ModelSpec(Decoder):
     def kv_shape(self, dtype: str) -> KVShape:
         if dtype not in _ITEM_BYTES:
             raise StartupError(f"The dtype {dtype!r} is not supported. Use float32 or bfloat16.")
-        return KVShape(len(self.layers), self.kv_heads, self.head_dim, _ITEM_BYTES[dtype])
+        return KVShape(len(self.kv_layers), self.kv_heads, self.head_dim, _ITEM_BYTES[dtype])
 
     @property
     def tensor_parallel_sizes(self) -> list[int]:
         """Each rank needs as many query heads as the next, and whole groups of them or a part of one group."""
-        most = min(self.heads, self.vocab_size, MOST_RANKS, *(layer.mlp.width for layer in self.layers))
+        widths = (mlp.width for layer in self.layers for mlp in (layer.mlp, layer.mlp.shared) if mlp)
+        most = min(self.heads, self.vocab_size, MOST_RANKS, *widths)
         dividing = (size for size in range(1, most + 1) if self.heads % size == 0)
-        return [size for size in dividing if self.kv_heads % size == 0 or size % self.kv_heads == 0]
+        return [size for size in dividing if not self._unevenly_split(size)]
 
     def sharded(self, shard: Shard) -> "ModelSpec":
         """The narrower model that one rank holds. Raise StartupError if this one cannot be split so."""
         if shard.size not in self.tensor_parallel_sizes:
             raise StartupError(self.why_not_split(shard.size))
-        mlps = (replace(layer.mlp, width=len(shard.part(layer.mlp.width))) for layer in self.layers)
         return replace(
             self,
-            layers=tuple(replace(layer, mlp=mlp) for layer, mlp in zip(self.layers, mlps, strict=True)),
+            layers=tuple(_narrowed(layer, shard) for layer in self.layers),
             vocab_size=len(shard.part(self.vocab_size)),
             heads=self.heads // shard.size,
             kv_heads=len(shard.kv_heads(self.kv_heads)),
@@ -79,11 +79,14 @@ class ModelSpec(Decoder):
     def why_not_split(self, size: int) -> str:
         if self.heads % size:
             fault = f"does not divide the model's {self.heads} attention heads"
-        elif self.kv_heads % size and size % self.kv_heads:
-            fault = f"neither divides the model's {self.kv_heads} KV heads nor is a multiple of them"
+        elif uneven := self._unevenly_split(size):
+            fault = f"neither divides the model's {uneven[0]} KV heads nor is a multiple of them"
         else:
             fault = "leaves some rank nothing to hold"
         return f"--tensor-parallel-size {size} {fault}. Use one of: {', '.join(map(str, self.tensor_parallel_sizes))}."
+
+    def _unevenly_split(self, size: int) -> list[int]:
+        return [kv_heads for kv_heads, _ in self.head_kinds if kv_heads % size and size % kv_heads]
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -92,8 +95,9 @@ class ModelSpec(Decoder):
 
     @property
     def window(self) -> Window | None:
-        """The layers that have a window, and the widest of those."""
-        sizes = {layer: size for layer, size in enumerate(self.windows) if size}
+        """The places in the cache of the layers that have a window, and the widest of those."""
+        windows = (self.layers[index].attention.window for index in self.kv_layers)
+        sizes = {place: size for place, size in enumerate(windows) if size}
         return Window(max(sizes.values()), frozenset(sizes)) if sizes else None
 
     @property
@@ -107,7 +111,7 @@ class ModelSpec(Decoder):
 
     @property
     def active_parameter_count(self) -> int:
-        """Less the experts that one token does not use."""
+        """Less the experts that one token does not use, and the table of the layers' inputs, which it only looks up."""
         return self._count_parameters(all_experts=False)
 
     def _count_parameters(self, all_experts: bool) -> int:
@@ -120,14 +124,24 @@ class ModelSpec(Decoder):
             return size(weights._replace(gate_up=weights.gate_up[used], down=weights.down[used]))
 
         layers = sum(count * layer_size(layer) for layer, count in Counter(self.layers).items())
-        return size(model_weights(self, Shard())) + layers
+        own = model_weights(self, Shard())
+        return size(own if all_experts else own._replace(layer_inputs=own.layer_inputs[1:])) + layers
+
+
+def _narrowed(layer: LayerSpec, shard: Shard) -> LayerSpec:
+    def narrow(mlp: MlpSpec) -> MlpSpec:
+        return replace(mlp, width=len(shard.part(mlp.width)), shared=mlp.shared and narrow(mlp.shared))
+
+    heads = layer.attention.heads
+    own = heads and heads._replace(kv_heads=len(shard.kv_heads(heads.kv_heads)))
+    return replace(layer, attention=replace(layer.attention, heads=own), mlp=narrow(layer.mlp))
 
 
 def _parse(config: Config, generation: Config) -> ModelSpec:
     family, text = find_family(config), config.section("text_config")
     has_mxfp4 = family.model_type == "gpt_oss" and _quantisation(config) == "mxfp4"
     for each in config, text:
-        _refuse_unsupported(each, has_mxfp4)
+        _refuse_unsupported(each.with_values(dict.fromkeys(family.own_keys)), has_mxfp4)
     dtype = config.get("dtype") or config.get("torch_dtype") or ("bfloat16" if has_mxfp4 else "float32")
     return ModelSpec(
         **vars(family.describe(config)),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from baton.core import Shard
-from baton.models._decoder import Decoder, Stored
+from baton.models._decoder import Branches, Decoder, MlpSpec, Names, Stored
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
@@ -40,17 +40,22 @@ class ModelWeights(NamedTuple):
     embedding: Weight
     head: Weight | None  # Unless it is tied.
     norm: Weight
+    layer_inputs: tuple[Weight, ...] = ()  # Their table, their projection from the embedding, and its norm.
 
 
 class LayerWeights(NamedTuple):
     norms: tuple[Weight | None, ...]  # In the order of `Norms`.
     qkv: Projection
-    qk_norms: tuple[Weight, ...]  # Both or neither.
+    qk_norms: tuple[Weight, ...]  # The queries' and, if the layer computes any, the keys'.
     sinks: Weight | None
     output: Projection
     router: Projection | None
     gate_up: tuple[Projection, ...]  # One for each expert. A plain MLP is as one expert.
     down: tuple[Projection, ...]
+    shared: tuple[Projection, ...] = ()  # The `gate_up` and the `down` of an MLP beside the experts.
+    branches: tuple[Weight, ...] = ()  # In the order of `Branches`.
+    layer_input: tuple[Weight, ...] = ()  # Its gate, its projection and its norm. Every rank has them whole.
+    scale: Weight | None = None
 
 
 class _Cut(NamedTuple):
@@ -73,22 +78,32 @@ class _Cut(NamedTuple):
 def model_weights(model: Decoder, shard: Shard) -> ModelWeights:
     words, hidden = _Cut(model.vocab_size, shard.part(model.vocab_size)), _Cut.whole(model.hidden_size)
     head = None if model.tied_embeddings else _plain(HEAD, words, hidden)
-    return ModelWeights(_plain(EMBEDDING, words, hidden), head, _plain(FINAL_NORM, hidden))
+    one, every = (_Cut.whole(count * model.layer_input_size) for count in (1, len(model.layers)))
+    layer_inputs = (
+        _plain("model.embed_tokens_per_layer.weight", words, every),
+        _plain("model.per_layer_model_projection.weight", every, hidden),
+        _plain("model.per_layer_projection_norm.weight", one),
+    )
+    return ModelWeights(
+        _plain(EMBEDDING, words, hidden), head, _plain(FINAL_NORM, hidden), layer_inputs if one.total else ()
+    )
 
 
 def layer_weights(model: Decoder, index: int, shard: Shard) -> LayerWeights:
     layer, names, prefix = model.layers[index], model.names, f"model.layers.{index}."
-    attention, mlp, dim = layer.attention, layer.mlp, model.head_dim
+    attention, mlp, (kv_heads, dim) = layer.attention, layer.mlp, model.heads_of(layer.attention)
     hidden, inner = _Cut.whole(model.hidden_size), _Cut(mlp.width, shard.part(mlp.width))
     heads = _Cut(model.heads, shard.part(model.heads))
-    queries, keys = heads.times(dim), _Cut(model.kv_heads, shard.kv_heads(model.kv_heads)).times(dim)
+    queries, keys = heads.times(dim), _Cut(kv_heads, shard.kv_heads(kv_heads)).times(dim)
     first_rank = shard.rank == 0  # The sum over the ranks must hold a bias once.
 
     def paired(weight: Weight, turning: int) -> Weight:
         return replace(weight, order=_pair_order(weight.shape[0], turning, dim, attention.rope.dims))
 
-    weight, bias = _projection(prefix, names.qkv, [queries, keys, keys], hidden, attention.qkv_bias)
-    turning = len(queries.own) + len(keys.own)
+    parts = [queries, *[keys] * attention.kv_projections]
+    qkv = names.qkv._replace(modules=names.qkv.modules[: len(parts)])
+    weight, bias = _projection(prefix, qkv, parts, hidden, attention.qkv_bias)
+    turning = sum(len(part.own) for part in parts[:2])
     normed = {
         "each head": {"q": _Cut.whole(dim), "k": _Cut.whole(dim)},
         "all heads": {"q": queries, "k": keys},
@@ -102,13 +117,17 @@ def layer_weights(model: Decoder, index: int, shard: Shard) -> LayerWeights:
         qkv=Projection(paired(weight, turning), bias and paired(bias, turning)),
         qk_norms=tuple(
             paired(_plain(f"{prefix}self_attn.{kind}_norm.weight", cut), len(cut.own))
-            for kind, cut in normed[attention.qk_norm].items()
+            for kind, cut in list(normed[attention.qk_norm].items())[: len(parts)]
         ),
         sinks=_plain(f"{prefix}self_attn.sinks", heads) if attention.sinks else None,
         output=_projection(prefix, names.output, [hidden], queries, attention.output_bias and first_rank),
         router=_projection(prefix, names.router, [_Cut.whole(len(experts))], hidden, mlp.bias) if mlp.routing else None,
         gate_up=tuple(_projection(prefix, gate_up, [inner, inner], hidden, mlp.bias, each) for each in experts),
         down=tuple(_projection(prefix, down, [hidden], inner, mlp.bias and first_rank, each) for each in experts),
+        shared=_shared_mlp(prefix, names, mlp.shared, hidden, shard) if mlp.shared else (),
+        branches=_branches(prefix, layer.branches, hidden, len(experts)) if layer.branches else (),
+        layer_input=_layer_input(prefix, _Cut.whole(model.layer_input_size), hidden) if model.layer_input_size else (),
+        scale=_plain(f"{prefix}layer_scalar", _Cut.whole(1)) if layer.scaled else None,
     )
 
 
@@ -126,6 +145,27 @@ def stored_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
     layers = (layer_weights(model, index, Shard()) for index in range(len(model.layers)))
     weights = weights_in((model_weights(model, Shard()), *layers))
     return {piece.name: piece.shape for weight in weights for piece in weight.pieces}
+
+
+def _shared_mlp(prefix: str, names: Names, mlp: MlpSpec, hidden: _Cut, shard: Shard) -> tuple[Projection, ...]:
+    inner = _Cut(mlp.width, shard.part(mlp.width))
+    return (
+        _projection(prefix, names.shared_gate_up, [inner, inner], hidden, mlp.bias),
+        _projection(prefix, names.shared_down, [hidden], inner, mlp.bias and shard.rank == 0),
+    )
+
+
+def _branches(prefix: str, names: Branches, hidden: _Cut, experts: int) -> tuple[Weight, ...]:
+    *norms, gains = names
+    return (*(_plain(prefix + name, hidden) for name in norms), _plain(prefix + gains, _Cut.whole(experts)))
+
+
+def _layer_input(prefix: str, inner: _Cut, hidden: _Cut) -> tuple[Weight, ...]:
+    return (
+        _plain(f"{prefix}per_layer_input_gate.weight", inner, hidden),
+        _plain(f"{prefix}per_layer_projection.weight", hidden, inner),
+        _plain(f"{prefix}post_per_layer_input_norm.weight", hidden),
+    )
 
 
 def _plain(name: str, *sides: _Cut) -> Weight:

@@ -13,6 +13,7 @@ class Family(NamedTuple):
     model_type: str
     architecture: str
     describe: Callable[[Config], Decoder]
+    own_keys: tuple[str, ...] = ()  # Those that it reads or refuses itself, and that no other family may set.
 
 
 FAMILIES = (
