@@ -11,6 +11,7 @@ from tests.tokenizer import HERMES_TEMPLATE, LLAMA_TEMPLATE
 MARKERS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<|tool_call|>", "<|/tool_call|>"),
     *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", *formats.HARMONY.inner_markers, "<|call|>"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>", "<|channel>", "<channel|>"),
 ]
 _PROPERTIES = {
     "text": {"type": "string"},
@@ -63,6 +64,17 @@ def harmony_call(name, arguments):
     return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json.dumps(arguments)}"
 
 
+def gemma_call(name, arguments):
+    def written(value):
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{key}:{written(value[key])}" for key in sorted(value)) + "}"
+        if isinstance(value, list):
+            return f"[{','.join(map(written, value))}]"
+        return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
+
+    return f"<|tool_call>call:{name}{written(arguments)}<tool_call|>"
+
+
 FAMILIES = {
     "hermes": Family(formats.HERMES, HERMES_TEMPLATE, hermes_call, "<think>hm</think>"),
     "smollm3": Family(formats.HERMES, _template("", "Use <tool_call> for {{ tools | tojson }}"), hermes_call),
@@ -84,6 +96,12 @@ FAMILIES = {
         formats.QWEN_XML,
         _template("<function={{ f.name }}>{% for k, v in f.arguments | items %}<parameter={{ k }}>{{ v }}{% endfor %}"),
         xml_call,
+    ),
+    "gemma": Family(
+        formats.GEMMA,
+        "{# <channel|> #}" + _template("<|tool_call>call:{{ f.name }}{a:{{ f.arguments }}}"),
+        gemma_call,
+        "<|channel>thoughthm<channel|>",
     ),
     "harmony": Family(
         formats.HARMONY,

@@ -24,7 +24,7 @@ from tests.api.chats import (
     schema_format,
     served,
 )
-from tests.api.formats import FAMILIES, MARKERS, NOTE, NOTED, harmony_call, xml_call
+from tests.api.formats import FAMILIES, MARKERS, NOTE, NOTED, gemma_call, harmony_call, xml_call
 from tests.api.translations import MESSAGES, OSLO, RESPONSES, TOOLS, answer
 from tests.tokenizer import EOS
 
@@ -152,6 +152,15 @@ def test_responses_and_messages_get_the_thought_and_the_call(load, name):
         ("xml", "<function=note><parameter=count>1</parameter></function>", ("", "", [("note", {"count": 1})])),
         ("xml", "<function=note>\n<parameter=text>\na\n</function>\n</tool_call>", ("", "", [("note", {"text": "a"})])),
         ("xml", "<function=note>\n<parameter=tags>\n[1, ", ("", "", [("note", '{"tags": [1, ')])),
+        ("gemma", f"So.\n{gemma_call(*TICK)}{gemma_call(*TICK)}", ("", "So.", [TICK] * 2)),
+        ("gemma", gemma_call("other", {"a": 1}), ("", gemma_call("other", {"a": 1}), [])),
+        ("gemma", "<|tool_call>call:note{ a b: 1:2, c: [None,],}", ("", "", [("note", {"a b": "1:2", "c": [None]})])),
+        (
+            "gemma",
+            '<|tool_call>call:note{<|"|>a<|"|>:{"b": "\\"}"}<tool_call|>',
+            ("", "", [("note", {"a": {"b": '"}'}})]),
+        ),
+        ("gemma", "<|tool_call>call:note{tags:[1,2", ("", "", [("note", '{"tags": [1, 2')])),
         ("harmony", f"<|channel|>commentary<|message|>So.{NEXT}{harmony_call(*TICK)}", ("", "So.", [TICK])),
         ("harmony", " to=functions.clock<|channel|>commentary json<|message|>{}", ("", "", [TICK])),
         ("harmony", "<|channel|>analysis to=functions.clock<|constrain|>json<|message|>{}", ("", "", [TICK])),
@@ -181,6 +190,40 @@ async def test_xml_values_of_every_type_are_held_to_their_schemas(load):
     assert read(job.form, calls[0])[2] == [("f", {"again": "12"})]
     with pytest.raises(RequestError, match="cannot be held to anyOf at #"):
         prepare(model, tools=[tool_of({"anyOf": [CITY]}, strict=True)])
+
+
+@either_way
+async def test_gemmas_values_are_held_to_their_schemas_in_its_own_syntax_where_they_are_plain(load, special):
+    model, inner = load("gemma", special), {"type": "object", "properties": {"z": {"enum": ["1", "b"]}}}
+    listed = {"b": {"type": "array", "items": inner}, "ab": {"type": "object"}, "a": {"type": "string"}}
+    job = await model.checked(prepare(model, tools=[tool_of({"properties": listed, "required": ["ab"]}, strict=True)]))
+    good = {"a": 'x\n"y" }<', "ab": {"k": [1.5, {"l": "m"}, None]}, "b": [{"z": "1"}, {}]}
+    for arguments in good, {"ab": {}}:
+        assert matches(model, job, call := gemma_call("f", arguments))
+        assert read(job.form, call)[2] == [("f", arguments)]
+    for arguments in {"a": "x"}, *(good | change for change in ({"a": 1}, {"ab": []}, {"b": [{"z": "c"}]}, {"c": 1})):
+        assert not matches(model, job, gemma_call("f", arguments))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "text"),
+    [
+        ({"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"pattern": "^[0-9]+$"}}}, '{a:"12"}'),
+        ({"anyOf": [{"properties": {"a": {"const": "12"}}}]}, '{"a": "12"}'),
+    ],
+)
+async def test_gemma_writes_json_where_a_schema_has_other_rules(load, parameters, text):
+    job = await (model := load("gemma")).checked(prepare(model, tools=[tool_of(parameters, strict=True)]))
+    call = f"<|tool_call>call:f{text}<tool_call|>"
+    assert (matches(model, job, call), matches(model, job, call.replace("12", "x"))) == (True, False)
+    assert read(job.form, *call)[2] == [("f", {"a": "12"})]
+
+
+def test_gemma_stops_where_a_result_is_due_and_takes_only_so_many_messages(load):
+    model = load("gemma")
+    assert prepare(model).requests[0].stop_token_ids == {EOS, *model.tokenizer.encode("<|tool_response>")}
+    with pytest.raises(RequestError, match="cannot take 0 calls in 3000 messages"):
+        prepare(model, messages=[USER] * 3000)
 
 
 def test_a_harmony_answer_under_a_schema_may_quote_the_markers(load):

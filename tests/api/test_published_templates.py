@@ -26,6 +26,7 @@ pytestmark = pytest.mark.skipif(not NAMES, reason="TRACE_DATA names no folder wi
 
 GPT_OSS, NEMO = "openai-gpt-oss-120b", "mistralai-Mistral-Nemo-Instruct-2407"
 MINISTRAL, GRANITE = "mistralai-Ministral-3-14B-Reasoning-2512", "ibm-granite-granite-3.3-2B-Instruct"
+GEMMA, QWEN35 = "google-gemma-4-31B-it", "Qwen3.5-4B"
 FORMATS = dict.fromkeys(NAMES, formats.HERMES) | {
     LLAMA: formats.LLAMA,
     GPT_OSS: formats.HARMONY,
@@ -33,10 +34,11 @@ FORMATS = dict.fromkeys(NAMES, formats.HERMES) | {
     MINISTRAL: formats.MISTRAL_NAMED,
     GRANITE: formats.GRANITE,
     "Qwen3-Coder": formats.QWEN_XML,
-    "Qwen3.5-4B": formats.QWEN_XML,
+    QWEN35: formats.QWEN_XML,
+    GEMMA: formats.GEMMA,
 }
-WITH_CALLS = [name for name in NAMES if name != R1 and "gemma-4" not in name]  # The families that Baton serves.
-TURN_END = re.compile(r"</s>|<\|(im_end|eot_id|end_of_text|end|call)\|>")
+WITH_CALLS = [name for name in NAMES if name != R1]
+TURN_END = re.compile(r"</s>|<\|(im_end|eot_id|end_of_text|end|call)\|>|<\|tool_response>")
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +87,8 @@ def test_a_call_that_a_template_writes_parses_back_however_it_is_cut(load, rende
     edges = [0, *sorted(cuts), None]
     for pieces in [text], text, [text[start:end] for start, end in pairwise(edges)]:
         reasoning, content, calls = read(form, *pieces)
-        assert (reasoning.strip(), content, json.dumps(calls)) == ("", "", json.dumps([("note", NOTED)]))
+        found, wanted = (json.dumps(each, sort_keys=name == GEMMA) for each in (calls, [("note", NOTED)]))
+        assert (reasoning.strip(), content, found) == ("", "", wanted)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -134,6 +137,7 @@ def test_mistral_gets_one_id_of_nine_characters_for_a_call_and_its_result(render
     [
         (QWEN3, "<think>Hm</think>\n\nYes"),
         (GRANITE, "<think>Hm</think><response>Yes</response>"),
+        (QWEN35, "Hm</think>\n\nYes"),
         (MINISTRAL, "[THINK]Hm[/THINK]Yes"),
         (GPT_OSS, "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes"),
     ],
@@ -145,6 +149,22 @@ def test_each_family_thinks_in_its_own_way(load, name, answer):
 @pytest.mark.parametrize(("name", "written"), [(MINISTRAL, "[THINK]Hm[/THINK]"), (GPT_OSS, "<|message|>Hm<|end|>")])
 def test_the_thought_before_a_call_goes_back_to_the_model(render, name, written):
     assert written in render(name, messages=[USER, calling("{}") | {"reasoning": "Hm"}, result(0)], tools=[WEATHER])[0]
+
+
+def test_gemma_thinks_only_when_asked(load, render):
+    text, thought = render(GEMMA)
+    assert (text.endswith("<|turn>model\n<|channel>thought\n<channel|>"), thought) == (True, Thought.NONE)
+    form = prepare(load(GEMMA), reasoning_effort="high").form
+    assert read(form, *"<|channel>thought\nHm\n<channel|>Yes", raw=True)[:2] == ("\nHm\n", "Yes")
+
+
+def test_gemmas_turn_stays_open_after_a_result_until_the_user_speaks(render):
+    call = calling("{}") | {"reasoning": "\nHm\n", "content": "On it."}
+    text, _ = render(GEMMA, messages=[USER, call, result(0)], tools=[WEATHER])
+    assert "<|channel>thought\nHm\nOn it.\n<channel|><|tool_call>" in text
+    assert text.endswith("<tool_response|>")
+    text, _ = render(GEMMA, messages=[USER, calling("{}"), result(0), USER], tools=[WEATHER])
+    assert "<tool_response|><turn|>\n<|turn>user" in text
 
 
 def test_gpt_oss_takes_any_effort_and_a_choice_with_any_default(render):

@@ -6,8 +6,10 @@ from baton.api.bodies import Function, Json
 from baton.api.text import _formats as formats
 from baton.api.text._answer_rule import ANY_OBJECT, Rule
 from baton.api.text._formats import CallFormat, Syntax
+from baton.api.text._gemma_calls import CALL
+from baton.api.text._gemma_grammar import GemmaArguments
 from baton.api.text._lark import LarkWriter, literal
-from baton.api.text._schema import for_llguidance, property_schema
+from baton.api.text._schema import for_llguidance, inner_schema
 from baton.api.text._tools import Toolset
 from baton.api.text._xml_calls import END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER
 from baton.api.text._xml_values import kind_of
@@ -33,7 +35,7 @@ def calls(writer: LarkWriter, call_format: CallFormat, tools: Toolset, *, after_
     if call_format.syntax is Syntax.LIST:
         more = f'(", " {call})*' if tools.parallel else ""
         return f'{first} / ?\\[/ {call} {more} "]" {closer}'
-    line = "" if call_format.syntax is Syntax.NAMED else literal("\n")
+    line = "" if call_format.syntax in (Syntax.NAMED, Syntax.BARE_KEYS) else literal("\n")
     rest = f"{line} {call} {line} {closer}"
     return f"{first} {rest} ({line} {opener} {rest})*" if tools.parallel else f"{first} {rest}"
 
@@ -61,6 +63,8 @@ def _call(writer: LarkWriter, call_format: CallFormat, function: Function, param
     if call_format.syntax is Syntax.XML:
         head = literal(f"{FUNCTION}{name}>\n")
         return f"{head} {_xml_parameters(writer, function, param, schema)} {literal(END_FUNCTION)}"
+    if call_format.syntax is Syntax.BARE_KEYS:
+        return f"{literal(CALL + name)} {GemmaArguments(writer, param, schema).expression()}"
     arguments = writer.matching(Rule(param, schema))
     if call_format.syntax is Syntax.NAMED:
         call_id = f"({writer.marker(formats.MISTRAL_ID)} /[a-zA-Z0-9]{{9}}/)?"
@@ -97,7 +101,7 @@ def _xml_parameters(writer: LarkWriter, function: Function, param: str, schema: 
             words = [*kind.words, *["null"] * ("null" in kind.types)]
             value = f"({' | '.join(literal(word + end) for word in words)})"
         elif not kind.is_bare and name in listed:
-            value = f"{writer.matching(Rule(param, property_schema(schema, name)))} {literal(end)}"
+            value = f"{writer.matching(Rule(param, inner_schema(schema, listed[name])))} {literal(end)}"
         head = literal(f"{PARAMETER}{name}>\n")
         written.append(f"({head} {value}){'' if name in required else '?'}")
     return " ".join(written)

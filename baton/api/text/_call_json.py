@@ -17,17 +17,17 @@ class Scanner:
 
     def __init__(self) -> None:
         self.depth = 0
-        self._in_string = self._escaped = self._seen_key = False
+        self.in_string = self._escaped = self._seen_key = False
 
     def scan(self, character: str) -> bool:
         """Return whether the character lies outside every string."""
-        if self._in_string:
-            self._in_string = self._escaped or character != '"'
+        if self.in_string:
+            self.in_string = self._escaped or character != '"'
             self._escaped = not self._escaped and character == "\\"
             return False
-        self._in_string = character == '"'
+        self.in_string = character == '"'
         self.depth += (character in "{[") - (character in "}]")
-        return not self._in_string
+        return not self.in_string
 
     def rules_out_call(self, text: str, start: int) -> bool:
         """Ask after each character outside the strings, so that an answer in JSON is not held back to its end."""

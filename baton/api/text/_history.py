@@ -7,7 +7,7 @@ import re
 
 from baton.api.bodies import Json
 from baton.api.text import _turns
-from baton.api.text._formats import CHANNEL, HARMONY, MISTRAL_CALLS, MISTRAL_THOUGHT, PHI, QWEN_XML
+from baton.api.text._formats import CHANNEL, GEMMA, HARMONY, MISTRAL_CALLS, MISTRAL_THOUGHT, PHI, QWEN_XML
 from baton.api.text._traits import Traits
 
 
@@ -27,6 +27,8 @@ def fitted_turns(turns: list[Json], tools: list[Json], traits: Traits) -> list[J
         turns = list(map(_with_short_ids, turns))
     elif call_format is QWEN_XML:
         turns = list(map(_with_object_arguments, turns))
+    elif call_format is GEMMA:
+        turns = _for_gemma(turns)
     elif call_format is HARMONY:
         turns = list(map(_for_harmony, turns))
     elif call_format is PHI:
@@ -76,6 +78,25 @@ def _with_object_arguments(turn: Json) -> Json:
         if isinstance(arguments := call["function"]["arguments"], str):
             call["function"]["arguments"] = {"INVALID_JSON": arguments}
     return turn
+
+
+def _for_gemma(turns: list[Json]) -> list[Json]:
+    """Its template puts a turn's text after the results of its calls, and ends the model's turn only if there is one.
+
+    So a text that the model is to go on from becomes part of the thought, and a user never follows a turn with none.
+    """
+    fitted, next_role, user_follows = [], "", False
+    for turn in reversed(turns):
+        changes = {}
+        if "tool_calls" in turn and not user_follows:
+            thought = "\n".join(filter(None, (turn.get(key, "").strip() for key in ("reasoning", "content"))))
+            changes = {"content": "", "reasoning": thought, "reasoning_content": thought}
+        elif "tool_calls" in turn and next_role == "user":
+            changes = {"content": turn["content"] or " "}
+        fitted.append(turn | changes)
+        next_role = next_role if turn["role"] == "tool" else turn["role"]
+        user_follows |= next_role == "user"
+    return fitted[::-1]
 
 
 def _for_harmony(turn: Json) -> Json:

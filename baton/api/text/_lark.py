@@ -3,6 +3,7 @@
 import json
 
 from baton.api.text._answer_rule import Rule
+from baton.api.text._formats import split_at_tags
 from baton.api.text._tokenizer import Tokenizer
 
 
@@ -18,8 +19,13 @@ class LarkWriter:
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
 
+    @property
+    def next_rule(self) -> str:
+        """Its name, by which it can refer to itself."""
+        return f"rule{len(self._rules)}"
+
     def rule(self, expression: str, options: str = "") -> str:
-        name = f"rule{len(self._rules)}"
+        name = self.next_rule
         self._rules.append(f"{name}{options}: {expression}")
         return name
 
@@ -36,7 +42,7 @@ class LarkWriter:
         return self._texts_until[markers]
 
     def marker(self, marker: str) -> str:
-        return self.token(marker) or literal(marker)
+        return " ".join(self.token(part) or literal(part) for part in split_at_tags(marker))
 
     def token(self, marker: str) -> str | None:
         """llguidance matches an added token only by its id, and never by its text."""

@@ -5,7 +5,17 @@ from typing import NamedTuple, Protocol
 from baton.api.text._call_json import MAX_HELD_SPACE
 from baton.api.text._call_reader import CallPiece, CallReader, Calls, openers_of
 from baton.api.text._detokenizer import partial_start
-from baton.api.text._formats import HARMONY, HERMES, THINK_TAGS, CallFormat, Syntax, Thought, ThoughtFormat
+from baton.api.text._formats import (
+    HARMONY,
+    HERMES,
+    THINK_TAGS,
+    CallFormat,
+    Syntax,
+    Thought,
+    ThoughtFormat,
+    split_at_tags,
+)
+from baton.api.text._gemma_calls import GemmaReader
 from baton.api.text._harmony import HarmonyReader
 from baton.api.text._json_calls import NamedReader, ObjectReader
 from baton.api.text._tools import Toolset
@@ -38,7 +48,7 @@ class AnswerForm(NamedTuple):
         calls, thoughts = self.call_format, self.thought_format
         if calls is HARMONY:
             return list(calls.inner_markers)
-        thought = [] if self.thought is Thought.NONE else [thoughts.opener, thoughts.closer]
+        thought = [] if self.thought is Thought.NONE else [*split_at_tags(thoughts.opener), thoughts.closer]
         call = [*openers_of(calls, self.is_free), calls.closer, *calls.inner_markers] if self.tools else []
         return thought + call
 
@@ -56,7 +66,7 @@ class AnswerForm(NamedTuple):
             return None
         if self.call_format.syntax is Syntax.XML:
             return XmlReader(self.call_format, self.tools.by_name, lenient=self.is_free, required=self.tools.required)
-        kind = NamedReader if self.call_format.syntax is Syntax.NAMED else ObjectReader
+        kind = {Syntax.NAMED: NamedReader, Syntax.BARE_KEYS: GemmaReader}.get(self.call_format.syntax, ObjectReader)
         return kind(self.call_format, self.tools.by_name, lenient=self.is_free)
 
 

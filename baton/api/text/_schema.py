@@ -45,10 +45,9 @@ def for_llguidance(schema: Json, param: str, *, strict: bool, closed: bool = Fal
     return copy | {"x-guidance": _LAYOUT | {"lenient": not strict}}
 
 
-def property_schema(schema: Json, name: str) -> Json:
-    """One property of a schema from `for_llguidance`, as a schema of its own."""
-    own = schema["properties"][name]
-    own = own if isinstance(own, dict) else {"allOf": [own]}
+def inner_schema(schema: Json, inner: object) -> Json:
+    """A part of a schema from `for_llguidance`, as a schema of its own."""
+    own = inner if isinstance(inner, dict) else {"allOf": [inner]}
     if any("$ref" in part for _, part in _parts(own)):
         own = json.loads(json.dumps(own | {"$defs": {"whole": schema}}))
         for _, part in _parts(own):

@@ -7,14 +7,14 @@ import jinja2
 import msgspec
 
 from baton.api.bodies import MAX_BODY_BYTES, ChatBody, Json, check_values
-from baton.api.text._formats import HARMONY, HARMONY_STOPS, THINK_TAGS, Thought
+from baton.api.text._formats import GEMMA, GEMMA_RESULT, HARMONY, HARMONY_STOPS, THINK_TAGS, Thought
 from baton.api.text._history import fitted_tools, fitted_turns
 from baton.api.text._traits import HELLO, THINKING_SWITCHES, Traits
 from baton.api.text._turns import turn_of
 from baton.core import RequestError, StartupError, too_long
 
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # It was trained on three.
-_MAX_HARMONY_WORK = 1 << 23  # Its template reads all the later messages at each call. This many take some seconds.
+_MAX_REREADS = 1 << 23  # This many take a template some seconds.
 
 
 class ChatTemplate:
@@ -36,7 +36,9 @@ class ChatTemplate:
 
     def ends_answer(self, token: str) -> bool:
         """Whether the template ends an answer with this token, which a checkpoint does not always list as an EOS."""
-        return token in HARMONY_STOPS if self.call_format is HARMONY else self._traits.after_answer.startswith(token)
+        if self.call_format is HARMONY:
+            return token in HARMONY_STOPS
+        return self._traits.after_answer.startswith(token) or (self.call_format is GEMMA and token == GEMMA_RESULT)
 
     def render(self, body: ChatBody) -> str:
         if not self._tokenizer.chat_template:
@@ -52,7 +54,7 @@ class ChatTemplate:
             message = "continue_final_message contradicts add_generation_prompt."
             raise RequestError(message, param="continue_final_message")
         texts = [call.function.arguments for message in body.messages for call in message.calls]
-        if self.call_format is HARMONY and len(texts) * (len(texts) + len(body.messages)) > _MAX_HARMONY_WORK:
+        if self._rereads(len(texts), len(body.messages)) > _MAX_REREADS:
             excess = f"its chat template cannot take {len(texts)} calls in {len(body.messages)} messages"
             raise too_long(self._max_model_len, excess, "messages")
         check_values(
@@ -91,6 +93,10 @@ class ChatTemplate:
         # Harmony ends the user's turn as it ends a thought.
         has_thought = tail.endswith(self.thought_format.empty if self.call_format is HARMONY else closer)
         return Thought.OPTIONAL if self._thinks and not (has_thought or body.continue_final_message) else Thought.NONE
+
+    def _rereads(self, calls: int, messages: int) -> int:
+        """Harmony's template goes through the later messages at each call, and Gemma 4's the others at each message."""
+        return {HARMONY: calls, GEMMA: messages}.get(self.call_format, 0) * (calls + messages)
 
     def _begun_thought(self, body: ChatBody) -> str:
         """The text of an answer to continue, if it starts with a thought. Templates would drop that, or close it."""

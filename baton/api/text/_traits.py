@@ -20,8 +20,16 @@ _WRITTEN_CALLS = {
     formats.MISTRAL_LIST: r"\[TOOL_CALLS]\s*\[" + _OBJECT.format("arguments"),
     formats.MISTRAL_NAMED: r"\[TOOL_CALLS]called_probe(\[CALL_ID]\w+)?\[ARGS]",
     formats.QWEN_XML: r"<function=called_probe>\s*<parameter=a>",
+    formats.GEMMA: r"<\|tool_call>call:called_probe\{a:",
     formats.HARMONY: r"to=functions\.called_probe",
 }
+_THOUGHTS = (
+    formats.GRANITE_TAGS,
+    formats.THINK_TAGS,
+    formats.MISTRAL_THOUGHT,
+    formats.GRANITE_PROSE,
+    formats.GEMMA_THOUGHT,
+)
 
 
 class Traits:
@@ -71,8 +79,7 @@ class Traits:
     def _find_thought_format(self, source: str) -> ThoughtFormat | None:
         if self.call_format is formats.HARMONY:
             return formats.HARMONY_THOUGHT
-        known = formats.GRANITE_TAGS, formats.THINK_TAGS, formats.MISTRAL_THOUGHT, formats.GRANITE_PROSE
-        return next((each for each in known if each.closer in source and each.answer_closer in source), None)
+        return next((each for each in _THOUGHTS if each.closer in source and each.answer_closer in source), None)
 
 
 def _calling(*names: str) -> Json:

@@ -17,7 +17,7 @@ _TYPE_NAMES = {
     type(None): "null",
 }
 _ANY_TYPE = frozenset(_TYPE_NAMES.values())
-_AS_JSON = {"True": "true", "False": "false", "None": "null"}  # The templates write these as Python does.
+AS_JSON = {"True": "true", "False": "false", "None": "null"}  # The templates write these as Python does.
 _NARROWING = {"pattern", "format", "minLength", "maxLength", "allOf", "not"}
 _MAX_BRANCHES = 256  # References may form a cycle.
 
@@ -31,7 +31,7 @@ class ValueKind(NamedTuple):
 
     def as_json(self, text: str, *, enforced: bool) -> str:
         """What does not fit the type stays a string, so that nothing is lost."""
-        spelt = _AS_JSON.get(text.strip(), text.strip())
+        spelt = AS_JSON.get(text.strip(), text.strip())
         try:
             found = _TYPE_NAMES[type(msgspec.json.decode(spelt))]
         except (msgspec.DecodeError, RecursionError):
