@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
+
+KVDtype = Literal["auto", "fp8", "int8"]  # auto is the dtype of the model.
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,8 +137,9 @@ class KVShape:
     layers: int
     heads: int
     head_dim: int
-    item_bytes: int
+    item_bytes: int  # Of the model's dtype.
     window: Window | None = None  # If those layers have a pool of their own.
+    kv_dtype: KVDtype = "auto"
 
     def is_windowed(self, layer: int) -> bool:
         return self.window is not None and layer in self.window.layers
@@ -154,8 +157,13 @@ class KVShape:
         return ((self.layers - windowed) * slots + windowed * window_slots) * self.layer_bytes
 
     @property
+    def row_bytes(self) -> int:
+        """One head's key or value. In 8 bits it ends with its own float32 scale, so it can be moved as mere bytes."""
+        return self.head_dim * self.item_bytes if self.kv_dtype == "auto" else -(-self.head_dim // 4) * 4 + 4
+
+    @property
     def layer_bytes(self) -> int:
-        return 2 * self.heads * self.head_dim * self.item_bytes
+        return 2 * self.heads * self.row_bytes
 
     @property
     def token_bytes(self) -> int:

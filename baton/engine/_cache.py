@@ -28,12 +28,14 @@ _libc = ctypes.CDLL(None)
 
 
 class PagedCache:
-    """A `KVStore` over `pages`, which is [layer, key or value, head, slot, head_dim]. A subclass copies on a GPU.
+    """A `KVStore` over `pages`, which is [layer, key or value, head, slot, row]. A subclass copies on a GPU.
 
     Block b is the `block_size` slots from b * block_size, so one head's share of a block is contiguous. Nothing is
     ever cleared: whoever reads must stop at the sequence's last token.
 
     The layers in `shape.window` have `window_blocks` blocks instead. Then `pages` is flat: the layers, end to end.
+
+    `pages` always has the model's dtype. The rows of an 8-bit cache are only bytes to it: see `_kv_rows.py`.
     """
 
     allocate_on_device: Callable[[int], DeviceBytes] | None = None
@@ -48,23 +50,24 @@ class PagedCache:
         self._blocks = [window_blocks if shape.is_windowed(layer) else num_blocks for layer in range(shape.layers)]
         rows = [2 * shape.heads * blocks * block_size for blocks in self._blocks]
         self._first_rows = list(accumulate(rows, initial=0))
-        self._row_bytes = shape.head_dim * shape.item_bytes
+        self._row_bytes = shape.row_bytes
+        width = shape.row_bytes // shape.item_bytes
         dtype = torch.float32 if shape.item_bytes == 4 else torch.bfloat16
         if device.type == "cpu":
             # An anonymous mapping takes memory only as it is written.
             memory = mmap.mmap(-1, sum(rows) * self._row_bytes, flags=mmap.MAP_PRIVATE)
-            self.pages = torch.frombuffer(memory, dtype=dtype).view(-1, shape.head_dim)
+            self.pages = torch.frombuffer(memory, dtype=dtype).view(-1, width)
             # Copies go through numpy, since torch would start a pool of threads for each thread that calls it.
             self._bytes = np.frombuffer(memory, np.uint8)
         else:
-            self.pages = torch.empty(sum(rows), shape.head_dim, dtype=dtype, device=device)
+            self.pages = torch.empty(sum(rows), width, dtype=dtype, device=device)
         if not shape.window:
-            self.pages = self.pages.view(shape.layers, 2, shape.heads, -1, shape.head_dim)
+            self.pages = self.pages.view(shape.layers, 2, shape.heads, -1, width)
 
     def layer(self, number: int) -> torch.Tensor:
-        """[key or value, head, slot, head_dim]."""
+        """[key or value, head, slot, row]."""
         rows = self.pages.flatten(0, -2)[self._first_rows[number] : self._first_rows[number + 1]]
-        return rows.view(2, self.shape.heads, -1, self.shape.head_dim)
+        return rows.view(2, self.shape.heads, -1, rows.shape[1])
 
     def read(self, blocks: Sequence[int], tokens: range, layers: range, heads: range | None = None) -> memoryview:
         runs, index = self._runs(blocks, tokens, layers, heads)

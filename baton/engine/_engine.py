@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from baton.core import GraphRule, GuideMaker, OnLayer, Sample, Shard, Slice, StartupError
+from baton.core import GraphRule, GuideMaker, KVDtype, OnLayer, Sample, Shard, Slice, StartupError
 from baton.engine._batch import Batch, Limits
 from baton.engine._cache import PagedCache
 from baton.engine._model import Model
@@ -44,6 +44,7 @@ class Engine:
         max_model_len: int,
         threads: int,
         window_blocks: int = 0,
+        kv_dtype: KVDtype = "auto",
         dummy_seed: int | None = None,
         budget: int = 2048,
         max_num_seqs: int = 256,
@@ -71,7 +72,7 @@ class Engine:
         self._arena = arena or Arena()
         self._samples = shard.rank == 0
         split = split_model(spec, shard, where)
-        shape = replace(split.spec.kv_shape(dtype), window=spec.window if window_blocks else None)
+        shape = replace(split.spec.kv_shape(dtype), window=spec.window if window_blocks else None, kv_dtype=kv_dtype)
         pool_gib = shape.pool_bytes(num_blocks, window_blocks) * block_size / 2**30
         pool_flags = "--num-blocks" if where.type == "cpu" else "--gpu-memory-utilization or --num-blocks"
         with (

@@ -27,8 +27,8 @@ from baton.models import SILU, Activation, ModelSpec, Routing
 CPU = torch.device("cpu")
 
 
-def launch_attention(spec, dtype, layer, query_scales=None):
-    cache = PagedCache(spec.kv_shape(dtype), 16, 1, CPU)
+def launch_attention(spec, dtype, layer, query_scales=None, kv_dtype="auto"):
+    cache = PagedCache(replace(spec.kv_shape(dtype), kv_dtype=kv_dtype), 16, 1, CPU)
     layout, angles = Layout.padding(Sizes(2, 1, 1, 1)), torch.empty(1, 2, spec.head_dim // 2)
     batch = TaskBatch.over(torch.from_numpy(layout.words), layout.sizes, None)
     attend = TritonBackend(spec, cache).attention(batch, Angles(angles, angles, query_scales))
@@ -65,6 +65,8 @@ def launch_all(spec, dtype):
     backend.add_norm(torch.empty(2, 4096), new(2, 4096), None)
     backend.norm_across_heads(new(2, 6144), backend.mean_squares(new(2, 6144)), 2, norms)
     launch_mixture(backend, new(2, 2880), 2880, Routing(128, 4), Activation(slope=1.702, offset=1.0, limit=7.0))
+    for kv_dtype in "int8", "fp8":
+        launch_attention(spec, dtype, AttentionLayer(0, 128**-0.5), kv_dtype=kv_dtype)
 
 
 def compile_for(capability, launch):

@@ -23,6 +23,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(tiny, tmp_path):
     attention = ["rotate_and_store", "attend", "attend", "merge"]
     names = [*attention, "add_norm", "activate", "adjust", "log_weights", "race", *attention]
     names += ["add_norm", "add_norm", "mean_squares", "norm_across_heads", "route", "project", "project", "combine"]
+    names += attention * 2  # On 8-bit KV.
     assert [(each["target"], each["name"]) for each in kernels] == [(sm, n) for sm in ("sm_80", "sm_90") for n in names]
     assert all(each["machine_code_bytes"] for each in kernels)
     assert all(each["tensor_cores"] for each in kernels if each["name"] in ("attend", "project"))

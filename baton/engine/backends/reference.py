@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from baton.engine._batch import Batch
 from baton.engine._cache import PagedCache
+from baton.engine._kv_rows import from_rows, to_rows
 from baton.engine.backends._operations import Angles, Attention, AttentionLayer, HeadNorms, Linear, Matrix, Stack
 from baton.models import SILU, Activation, ModelSpec, Routing
 
@@ -84,7 +85,7 @@ class TorchBackend:
         return qkv
 
     def attention(self, batch: Batch, angles: Angles) -> Attention:
-        spec, size, dtype = self._spec, self._cache.block_size, self._matmul_dtype
+        spec, shape, size, dtype = self._spec, self._cache.shape, self._cache.block_size, self._matmul_dtype
 
         @functools.cache
         def contexts(window: int | None) -> tuple[list[Tensor], list[Tensor], Tensor]:
@@ -113,10 +114,10 @@ class TorchBackend:
                 queries = queries * angles.query_scales[:, None]
             queries = rotate(queries, layer.rope).to(dtype)
             pages, (seen_slots, masks, new_slots) = self._cache.layer(layer.number), contexts(layer.window)
-            pages[:, :, new_slots] = torch.stack([rotate(keys, layer.rope), values]).to(pages.dtype)
+            pages[:, :, new_slots] = to_rows(torch.stack([rotate(keys, layer.rope), values]), shape, pages.dtype)
             outputs: list[Tensor] = []
             for span, slots, mask in zip(batch.spans, seen_slots, masks, strict=True):
-                key, value = pages.index_select(2, slots).to(dtype).split(1)
+                key, value = from_rows(pages.index_select(2, slots), shape).to(dtype).split(1)
                 own = queries[None, :, span.row : span.row + span.length]
                 rows = max(1, _SCORES // (spec.heads * len(slots)))
                 for some, seen in zip(own.split(rows, dim=2), mask.split(rows), strict=True):

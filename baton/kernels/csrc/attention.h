@@ -26,10 +26,7 @@ INLINE void rotate(const Attention *a, long row, float *head, const float *norm_
 
 INLINE void store_token(const Attention *a, Cursor *cursor, const float *head) {
     void *slot = next_token(cursor);
-    if (a->bfloat16)
-        for (long d = 0; d < a->head_dim; d++) ((uint16_t *)slot)[d] = to_bfloat16(head[d]);
-    else
-        memcpy(slot, head, a->head_dim * sizeof(float));
+    BY_FORMAT(a, write_row, slot, head, a->head_dim);
 }
 
 /* The queries also take the softmax's scale here. */

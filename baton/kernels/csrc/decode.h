@@ -50,37 +50,40 @@ INLINE Quad sum_each(const Floats vectors[BUNDLE]) {
 }
 
 INLINE void score_bundle(float *scores, long stride, const float *queries, int heads, const char *keys[BUNDLE],
-                         long dim, bool bfloat16) {
+                         long dim, KVFormat format) {
     Floats products[TILE_HEADS][BUNDLE];
     UNROLLED for (int head = 0; head < heads; head++)
         UNROLLED for (int i = 0; i < BUNDLE; i++) products[head][i] = splat(0);
     long d = 0;
     for (; d + LANES <= dim; d += LANES)
         UNROLLED for (int i = 0; i < BUNDLE; i++) {
-            Floats key = read_items(keys[i], d, bfloat16);
+            Floats key = row_items(keys[i], d, format);
             UNROLLED for (int head = 0; head < heads; head++) products[head][i] += load(queries + head * dim + d) * key;
         }
+    Quad units;
+    UNROLLED for (int i = 0; i < BUNDLE; i++) units[i] = row_unit(keys[i], dim, format);
     UNROLLED for (int head = 0; head < heads; head++) {
-        Quad sums = sum_each(products[head]);
+        Quad sums = sum_each(products[head]) * units;
         memcpy(scores + head * stride, &sums, sizeof sums);
     }
     for (; d < dim; d++)
         for (int head = 0; head < heads; head++)
             for (int i = 0; i < BUNDLE; i++)
-                scores[head * stride + i] += queries[head * dim + d] * read_item(keys[i], d, bfloat16);
+                scores[head * stride + i] += queries[head * dim + d] * (row_item(keys[i], d, format) * units[i]);
 }
 
 INLINE void blend_bundle(const float *weights, long stride, float *out, int heads, const char *values[BUNDLE],
-                         long dim, bool bfloat16) {
+                         long dim, KVFormat format) {
     Floats spread[TILE_HEADS][BUNDLE];
     UNROLLED for (int head = 0; head < heads; head++)
-        UNROLLED for (int i = 0; i < BUNDLE; i++) spread[head][i] = splat(weights[head * stride + i]);
+        UNROLLED for (int i = 0; i < BUNDLE; i++)
+            spread[head][i] = splat(weights[head * stride + i]) * row_unit(values[i], dim, format);
     long d = 0;
     for (; d + LANES <= dim; d += LANES) {
         Floats sums[TILE_HEADS];
         for (int head = 0; head < heads; head++) sums[head] = load(out + head * dim + d);
         UNROLLED for (int i = 0; i < BUNDLE; i++) {
-            Floats value = read_items(values[i], d, bfloat16);
+            Floats value = row_items(values[i], d, format);
             for (int head = 0; head < heads; head++) sums[head] += spread[head][i] * value;
         }
         for (int head = 0; head < heads; head++) store(out + head * dim + d, sums[head]);
@@ -88,7 +91,7 @@ INLINE void blend_bundle(const float *weights, long stride, float *out, int head
     for (; d < dim; d++)
         for (int head = 0; head < heads; head++)
             for (int i = 0; i < BUNDLE; i++)
-                out[head * dim + d] += weights[head * stride + i] * read_item(values[i], d, bfloat16);
+                out[head * dim + d] += spread[head][i][0] * row_item(values[i], d, format);
 }
 
 /* Turn scores into weights, of which the largest is 1. */
@@ -108,15 +111,15 @@ INLINE void weigh_scores(float *scores, long count, long stride, float cap, floa
 
 /* Pass over a part's keys, from `heads` (the queries) to `scores`, or over its values, from `scores` to `heads`. */
 INLINE void sweep(const Attention *a, const Span *span, int side, long kv_head, Parts part, float *heads,
-                  float *scores, long dim, bool bfloat16) {
+                  float *scores, long dim, KVFormat format) {
     long group = a->heads / a->kv_heads, count = part.stop - part.first, stride = part.tokens;
     Cursor cursor = seek(a, span, side, kv_head, part.first);
     Cursor ahead = seek(a, span, side, kv_head, part.first + AHEAD_TOKENS);
     for (long first = 0; first < count; first += BUNDLE) {
         const char *tokens[BUNDLE];
-        next_bundle(&cursor, &ahead, count - first, dim * (bfloat16 ? 2 : 4), tokens);
+        next_bundle(&cursor, &ahead, count - first, row_bytes(dim, format), tokens);
         for (long head = 0; head < group; head += TILE_HEADS) {
-#define OPERANDS(n) scores + head * stride + first, stride, heads + head * dim, n, tokens, dim, bfloat16
+#define OPERANDS(n) scores + head * stride + first, stride, heads + head * dim, n, tokens, dim, format
 #define TILE(n) case n: side == KEYS ? score_bundle(OPERANDS(n)) : blend_bundle(OPERANDS(n)); break;
             switch (lesser(TILE_HEADS, group - head)) { TILE(1) TILE(2) TILE(3) }
 #undef TILE
@@ -126,15 +129,15 @@ INLINE void sweep(const Attention *a, const Span *span, int side, long kv_head, 
 }
 
 INLINE void decode(const Attention *a, const Span *span, long kv_head, Parts part, float *result, float *scores,
-                   long dim, bool bfloat16) {
+                   long dim, KVFormat format) {
     long group = a->heads / a->kv_heads;
     float *peaks = result + group * dim, *totals = peaks + group;
-    sweep(a, span, KEYS, kv_head, part, qkv_head(a, span->row, kv_head * group), scores, dim, bfloat16);
+    sweep(a, span, KEYS, kv_head, part, qkv_head(a, span->row, kv_head * group), scores, dim, format);
     for (long head = 0; head < group; head++)
         weigh_scores(scores + head * part.tokens, part.stop - part.first, part.tokens, a->cap, peaks + head,
                      totals + head);
     memset(result, 0, group * dim * sizeof(float));
-    sweep(a, span, VALUES, kv_head, part, result, scores, dim, bfloat16);
+    sweep(a, span, VALUES, kv_head, part, result, scores, dim, format);
 }
 
 /* This and the next are never inlined, so that all their callers get the same bits. */
@@ -146,13 +149,11 @@ KERNEL __attribute__((noinline)) void attend_part(const Attention *a, const Span
     part.stop = lesser(part.stop, part.first + part.tokens);
     float *result = results + index * part_floats(a);
     /* Nearly every model has heads of 64 or 128, and loops this short gain much from a length that is known. */
-#define OPERANDS a, span, kv_head, part, result, scores
-#define DECODE(dim) a->bfloat16 ? decode(OPERANDS, dim, true) : decode(OPERANDS, dim, false)
+#define DECODE(dim) BY_FORMAT(a, decode, a, span, kv_head, part, result, scores, dim)
     if (a->head_dim == 64) DECODE(64);
     else if (a->head_dim == 128) DECODE(128);
     else DECODE(a->head_dim);
 #undef DECODE
-#undef OPERANDS
 }
 
 KERNEL __attribute__((noinline)) void join_parts(const Attention *a, const Span *span, long kv_head,

@@ -82,13 +82,13 @@ typedef struct {
 typedef struct {
     float *out;                   /* [rows, heads, head_dim] */
     float *qkv;                   /* [rows, heads + 2 * kv_heads, head_dim] */
-    void *pages;                  /* [key or value, kv_heads, pool_slots, head_dim] */
+    void *pages;                  /* [key or value, kv_heads, pool_slots, row], as kv_rows.h says */
     const float *q_norm, *k_norm; /* [head_dim], or null */
     const float *cos, *sin;       /* [rows, head_dim / 2] */
     const Span *spans;
     const int64_t *blocks;
     long span_count, heads, kv_heads, head_dim, block_size, pool_slots;
-    int bfloat16;
+    int bfloat16, eight_bits; /* The model's dtype, and then 1 for a cache of int8, or 2 for one of FP8. */
     float eps;
     const float *query_scales; /* [rows], or null */
     const float *sinks;        /* [heads], or null. A sink is one more score in a head's softmax, with no value. */

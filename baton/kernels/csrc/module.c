@@ -128,10 +128,10 @@ EXPORT(norm, Norm, "O&O&O&O&llf", ADDRESS(out), ADDRESS(x), ADDRESS(delta), ADDR
 EXPORT(wide_norm, WideNorm, "O&O&O&O&llllf", ADDRESS(qkv), ADDRESS(squares), ADDRESS(weights[0]), ADDRESS(weights[1]),
        &job.rows, &job.widths[0], &job.widths[1], &job.ranks, &job.eps)
 EXPORT(activate, Activate, "O&O&ll(ffff)", ADDRESS(out), ADDRESS(x), &job.rows, &job.width, ACTIVATION)
-EXPORT(attention, Attention, "O&O&O&O&O&O&O&O&O&llllllpfO&O&lff", ADDRESS(out), ADDRESS(qkv), ADDRESS(pages),
+EXPORT(attention, Attention, "O&O&O&O&O&O&O&O&O&llllllpifO&O&lff", ADDRESS(out), ADDRESS(qkv), ADDRESS(pages),
        ADDRESS(q_norm), ADDRESS(k_norm), ADDRESS(cos), ADDRESS(sin), ADDRESS(spans), ADDRESS(blocks), &job.span_count,
-       &job.heads, &job.kv_heads, &job.head_dim, &job.block_size, &job.pool_slots, &job.bfloat16, &job.eps,
-       ADDRESS(query_scales), ADDRESS(sinks), &job.window, &job.scale, &job.cap)
+       &job.heads, &job.kv_heads, &job.head_dim, &job.block_size, &job.pool_slots, &job.bfloat16, &job.eight_bits,
+       &job.eps, ADDRESS(query_scales), ADDRESS(sinks), &job.window, &job.scale, &job.cap)
 
 static PyMethodDef functions[] = {
     {"variants", variants, METH_NOARGS, "The variants that this processor can run, best first."},

@@ -1,7 +1,7 @@
 /* Finding a sequence's tokens in the paged cache. */
 #pragma once
 
-#include "vector.h"
+#include "kv_rows.h"
 
 enum { KEYS, VALUES };
 
@@ -14,7 +14,7 @@ typedef struct {
 } Cursor;
 
 INLINE Cursor seek(const Attention *a, const Span *span, int side, long kv_head, long position) {
-    long token_bytes = a->head_dim * (a->bfloat16 ? 2 : 4);
+    long token_bytes = row_bytes(a->head_dim, format_of(a));
     return (Cursor){
         .pool = (char *)a->pages + (side * a->kv_heads + kv_head) * a->pool_slots * token_bytes,
         .block = a->blocks + span->table + position / a->block_size,

@@ -59,10 +59,7 @@ INLINE void widen_tile(const Attention *a, const Span *span, int side, long kv_h
     memset(tile, 0, unseen * dim * sizeof(float));
     for (tile += unseen * dim; unseen < count--; tile += dim) {
         const char *token = next_token(&cursor);
-        if (a->bfloat16)
-            for (long d = 0; d < dim; d++) tile[d] = read_item(token, d, true);
-        else
-            memcpy(tile, token, dim * sizeof(float));
+        BY_FORMAT(a, widen_row, tile, token, dim);
     }
 }
 

@@ -18,6 +18,7 @@ from baton.models import Activation, ModelSpec, Routing
 
 # The query floats of one attention task: enough to repay reading the keys, and few enough to stay in the L2 cache.
 _TASK_FLOATS = 24 * 1024
+_EIGHT_BITS = {"auto": 0, "int8": 1, "fp8": 2}
 
 
 class NativeBackend:
@@ -106,6 +107,7 @@ class NativeBackend:
                 *sizes,
                 slots,
                 self._bfloat16,
+                _EIGHT_BITS[cache.shape.kv_dtype],
                 spec.norm_eps,
                 address(scales, rows),
                 address(layer.sinks, spec.heads),

@@ -47,7 +47,7 @@ class DeviceCache(PagedCache):
     ) -> None:
         super().__init__(shape, block_size, num_blocks, device.where, window_blocks)
         self._device = device
-        self._head_bytes = self.pages.view(-1, shape.head_dim).view(torch.uint8)
+        self._head_bytes = self.pages.flatten(0, -2).view(torch.uint8)
         self.allocate_on_device = self._allocate
 
     def read(self, blocks: Sequence[int], tokens: range, layers: range, heads: range | None = None) -> memoryview:

@@ -9,6 +9,8 @@ import math
 import triton
 import triton.language as tl
 
+from baton.engine.backends.cuda.triton._kv_rows import load_rows
+
 _LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are in powers of 2, which are cheaper.
 # Below any score. From minus infinity, a query that has seen no key yet would get NaN for its weights.
 _FLOOR = tl.constexpr(-1e30)
@@ -31,6 +33,7 @@ def attend(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    KV_DTYPE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -77,12 +80,11 @@ def attend(
     for first in range(start, stop, KEYS):
         index = first + tl.arange(0, KEYS)
         block = tl.load(blocks + table + index // BLOCK_SIZE, index < stop, 0).to(tl.int64)
-        at = (plane + block * BLOCK_SIZE + index % BLOCK_SIZE)[:, None] * DIM + dims
+        slots = plane + block * BLOCK_SIZE + index % BLOCK_SIZE
         # Slots past the end may hold NaN, which a weight of 0 would not cancel, so they are never loaded.
-        written = (index < stop)[:, None] & (dims < DIM)
-        key = tl.load(keys + at, written, 0.0)
-        value = tl.load(values + at, written, 0.0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        key, key_scales = load_rows(keys, slots, index < stop, dims, DIM, KV_DTYPE)
+        value, value_scales = load_rows(values, slots, index < stop, dims, DIM, KV_DTYPE)
+        scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * key_scales
         if CAP is None:
             scores *= SCALE * _LOG2_E
         else:  # tanh(x) is 2 sigmoid(2 x) - 1.
@@ -95,7 +97,8 @@ def attend(
         weights = tl.exp2(scores - higher[:, None])
         fade = tl.exp2(best - higher)
         total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
+        weights = (weights * value_scales).to(query.dtype)
+        mixed = tl.dot(weights, value.to(query.dtype), mixed * fade[:, None], input_precision="ieee")
         best = higher
 
     if log_totals is not None:

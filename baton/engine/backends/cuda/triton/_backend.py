@@ -46,17 +46,19 @@ class DeviceLinear:
 
 
 class TritonBackend:
-    """Activations stay in the cache's dtype between kernels, which saves two launches on each projection."""
+    """Activations stay in the model's dtype between kernels, which saves two launches on each projection."""
 
     def __init__(self, spec: ModelSpec, cache: PagedCache) -> None:
         self._spec = spec
         self._pages = cache.pages
-        self._planes = [tuple(cache.layer(number)) for number in range(cache.shape.layers)]
+        stored = cache.pages.dtype if cache.shape.kv_dtype == "auto" else torch.int8
+        self._planes = [tuple(cache.layer(number).view(stored)) for number in range(cache.shape.layers)]
         pad, keys, tile_queries, part_queries = TileShape.of(spec, cache.pages.itemsize)
         shared = {
             "HEADS": spec.heads,
             "GROUP": spec.heads // spec.kv_heads,
             "DIM": spec.head_dim,
+            "KV_DTYPE": cache.shape.kv_dtype,
             "BLOCK_SIZE": cache.block_size,
             "KEYS": keys,
             "PAD": pad,
@@ -70,6 +72,7 @@ class TritonBackend:
             "HEADS": spec.heads,
             "KV_HEADS": spec.kv_heads,
             "HALF": spec.head_dim // 2,
+            "KV_DTYPE": cache.shape.kv_dtype,
             "BLOCK_SIZE": cache.block_size,
             "PAD": pad // 2,
         }

@@ -6,6 +6,8 @@ A program takes a tile of ROWS rows. The number of rows is not specialised on, s
 import triton
 import triton.language as tl
 
+from baton.engine.backends.cuda.triton._kv_rows import store_rows
+
 
 @triton.jit(do_not_specialize=["row_count"])
 def add_norm(
@@ -109,6 +111,7 @@ def rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    KV_DTYPE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     PAD: tl.constexpr,
@@ -143,12 +146,10 @@ def rotate_and_store(
         position = tl.load(positions + rows, table >= 0, 0)
         block = tl.load(blocks + table + position // BLOCK_SIZE, table >= 0, 0).to(tl.int64)
         slot = (head - HEADS).to(tl.int64) * slot_count + block * BLOCK_SIZE + position % BLOCK_SIZE
-        at = slot[:, None] * (2 * HALF) + pairs
-        tl.store(keys + at, first, inside)
-        tl.store(keys + at + HALF, second, inside)
+        store_rows(keys, slot, table >= 0, pairs, first, second, HALF, KV_DTYPE)
         value = source + KV_HEADS * 2 * HALF
-        tl.store(values + at, tl.load(value, inside), inside)
-        tl.store(values + at + HALF, tl.load(value + HALF, inside), inside)
+        halves = tl.load(value, inside, 0.0).to(tl.float32), tl.load(value + HALF, inside, 0.0).to(tl.float32)
+        store_rows(values, slot, table >= 0, pairs, halves[0], halves[1], HALF, KV_DTYPE)
 
 
 @triton.jit
