@@ -37,6 +37,7 @@ class NodeCore:
         self.attempts: dict[AttemptId, Attempt] = {}
         self.endpoints = [Endpoint("", range(shape.heads))]
         self.draining = False
+        self.moves_away = False  # It drains, and does not wait for its sequences to end.
         self.stalled = False  # Another rank has fallen silent.
         self.requests_served = 0
         self.kv_bytes_sent = 0
@@ -52,6 +53,27 @@ class NodeCore:
         self._slices: list[Slice] = []
         self._step_started_s = 0.0
         self._dispatches = count()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.attempts or self._slices)
+
+    def drain(self, *, moves: bool) -> None:
+        self.draining, self.moves_away = True, moves or self.moves_away
+
+    def resume(self) -> None:
+        self.draining = self.moves_away = False
+
+    def switch(self, role: Role, config: SchedulerConfig, incarnation: str) -> None:
+        """Become a new node with the same pools and prefix cache. It is idle, and the caller has ended its streams."""
+        assert self.is_idle, "only an idle node switches"
+        self.role, self.incarnation = role, incarnation
+        self.scheduler.reconfigure(config)
+        self.drafter = drafter_for(self.scheduler)
+        self._reports, self._rates, self._windows = Reports(incarnation), Rates(config), AskWindows(config)
+        for attempt_id in sorted(self._early_asks):
+            self._refuse(attempt_id, _ENDED)
+        self.resume()
 
     def take_work(self) -> list[Work]:
         self._advance()

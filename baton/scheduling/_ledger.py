@@ -26,6 +26,10 @@ class Load(NamedTuple):
     blocks_held: int
 
 
+def _queue_for(config: SchedulerConfig) -> ArrivalQueue:
+    return ArrivalQueue(long_above=config.budget if config.chunk_size is None else None)
+
+
 class Ledger:
     """Every change of state or of blocks goes through here. No operation costs more for a longer queue."""
 
@@ -34,7 +38,7 @@ class Ledger:
         self.cache = PrefixCache(config.block_size)
         self.pool = BlockPool(config.num_blocks, self.cache)
         self.windows = WindowPool(config, config.window) if config.window else None
-        self.prefill_queue = ArrivalQueue(long_above=config.budget if config.chunk_size is None else None)
+        self.prefill_queue = _queue_for(config)
         # Dictionaries serve as sets that keep their order.
         self.by_state: dict[State, dict[Sequence, None]] = {state: {} for state in State if state is not State.DONE}
         self.chunk_queue = self.by_state[State.PREFILLING]
@@ -42,6 +46,11 @@ class Ledger:
         self._tokens_in = dict.fromkeys(_WITHOUT_BLOCKS, 0)
         self._levels = Levels() if config.has_priorities else None
         self._decode_holders: Counter[int] = Counter()  # Of each block that a decoding sequence holds.
+
+    def reconfigure(self, config: SchedulerConfig) -> None:
+        self._config, self.prefill_queue = config, _queue_for(config)
+        if not config.prefix_caching:
+            self.flush_cache()
 
     def enter(self, sequence: Sequence) -> None:
         state = sequence.state

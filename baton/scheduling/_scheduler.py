@@ -37,6 +37,11 @@ class Scheduler:
         self._step_prefills = False
         self._last_prefill_s = 0.0
 
+    def reconfigure(self, config: SchedulerConfig) -> None:
+        """Only while it has no sequence, and with the same pools."""
+        self.config, self._policy = config, POLICIES[config.policy](config)
+        self.ledger.reconfigure(config)
+
     @property
     def step_sequences(self) -> list[Sequence]:
         """The sequences of the running step, in the order of its slices."""

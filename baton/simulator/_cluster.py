@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 
-import msgspec
-
 from baton.core import ROLES, RequestError, Role, StepRunner, Window, member_id
+from baton.node import switched_config, why_sizes_bar_a_switch
 from baton.protocol import HEARTBEAT_S, Fingerprint, NodeRecord
 from baton.settings import SchedulerConfig, SchedulingSettings
 from baton.simulator._blank_engine import BlankEngine
 from baton.simulator._clock import Clock
 from baton.simulator._controller import Call, SimulatedController
 from baton.simulator._costs import Costs
+from baton.simulator._fleet import Fleet
 from baton.simulator._network import Host, Network
 from baton.simulator._node import SimulatedNode, World
 from controller import ControllerCore
@@ -58,7 +58,7 @@ class SimulatedCluster:
         self._configs = {
             role: settings.scheduler_config(role, on_gpu=on_gpu, default_blocks=AMPLE_BLOCKS) for role in ROLES
         } | dict(configs or {})
-        self._num_blocks = num_blocks or {}
+        self._num_blocks = dict(num_blocks or {})
         self._window, self._window_share = window, window_share
         self._make_engine = make_engine
         self._make_draft_model = make_draft_model
@@ -66,11 +66,12 @@ class SimulatedCluster:
         self._incarnations = count()
         self._records: dict[str, NodeRecord] = {}
         self._is_beating = False
+        self.fleet = Fleet(self, costs.restart_s, why_sizes_bar_a_switch(*map(settings.size, ROLES)))
         for index in range(controllers):
             self._start_controller(f"controller-{index}")
         for role in ROLES:
-            for index in range(settings.count(role)):
-                self.add_node(role, index, load_s=0)
+            for _ in range(settings.count(role)):
+                self.fleet.add(role, load_s=0)
         self.clock.run()
         self.clock.now = 0.0
 
@@ -85,9 +86,9 @@ class SimulatedCluster:
             call.on_end(RequestError("The controller is down.", status=503))
         return target
 
-    def add_node(self, role: Role, index: int, load_s: float) -> None:
+    def new_record(self, role: Role, index: int) -> NodeRecord:
         config = self._configs[role]
-        record = NodeRecord(
+        return NodeRecord(
             role=role,
             index=index,
             incarnation=str(next(self._incarnations)),
@@ -99,8 +100,29 @@ class SimulatedCluster:
             num_blocks=self._num_blocks.get(member_id(role, index), config.num_blocks),
             fingerprint=_FINGERPRINT,
         )
-        self._register(record)
-        self.clock.after(load_s, partial(self._start_node, msgspec.structs.replace(record, state="ready")))
+
+    def register(self, record: NodeRecord) -> None:
+        self._records[record.id] = record
+        self.publish()
+
+    def unregister(self, node_id: str) -> None:
+        self._records.pop(node_id, None)
+        self._num_blocks.pop(node_id, None)
+        self.publish()
+
+    def start_node(self, record: NodeRecord, former: SimulatedNode | None = None) -> None:
+        """With a `former` node, this is the same process in the other role."""
+        config = replace(self._configs[record.role], num_blocks=record.num_blocks)
+        if former:
+            built = former.built_config
+            former.core.switch(record.role, switched_config(built, config), record.incarnation)
+            node = SimulatedNode(self.world, record, built, former.engine, former.draft_model, former.core)
+        else:
+            if self._window:
+                config = config.with_window(self._window, self._window_share)
+            node = SimulatedNode(self.world, record, config, self._make_engine(config), self._make_draft_model(config))
+        self.nodes[record.id] = self.world.addresses[record.address] = node
+        self.register(record)
 
     def crash(self, host: Host) -> None:
         """Kill a member. It comes back as a new incarnation."""
@@ -108,16 +130,15 @@ class SimulatedCluster:
             return
         host.alive = False
         self.network.drop_host(host)
-        restart_s = self._restart_s
         if isinstance(host, SimulatedNode):
-            self.clock.after(restart_s / 2, partial(self.add_node, host.record.role, host.record.index, restart_s / 2))
+            self.fleet.died(host)
         elif isinstance(host, SimulatedController):
             error = RequestError("The controller died.", status=503)
             for call in list(host.calls.values()):
                 host.end(call, error)
             for call in host.unread:
                 call.on_end(error)
-            self.clock.after(restart_s, partial(self._start_controller, host.name))
+            self.clock.after(self._restart_s, partial(self._start_controller, host.name))
 
     def publish(self, *, emptied: bool = False) -> None:
         """Show the controllers the list of nodes, as a watch does."""
@@ -146,18 +167,8 @@ class SimulatedCluster:
 
     def _show(self, controller: SimulatedController, records: list[NodeRecord]) -> None:
         controller.core.members_changed(records, self.clock.now)
-
-    def _register(self, record: NodeRecord) -> None:
-        self._records[record.id] = record
-        self.publish()
-
-    def _start_node(self, record: NodeRecord) -> None:
-        config = replace(self._configs[record.role], num_blocks=record.num_blocks)
-        if self._window:
-            config = config.with_window(self._window, self._window_share)
-        node = SimulatedNode(self.world, record, config, self._make_engine(config), self._make_draft_model(config))
-        self.nodes[record.id] = self.world.addresses[record.address] = node
-        self._register(record)
+        if records:
+            controller.core.router.keep_only(self.fleet.claimed() | {record.id for record in records})
 
     def _start_controller(self, name: str) -> None:
         core = ControllerCore(

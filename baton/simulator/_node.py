@@ -39,11 +39,19 @@ class World:
 
 class SimulatedNode(Host):
     def __init__(
-        self, world: World, record: NodeRecord, config: SchedulerConfig, engine: StepRunner, draft_model: StepRunner
+        self,
+        world: World,
+        record: NodeRecord,
+        config: SchedulerConfig,
+        engine: StepRunner,
+        draft_model: StepRunner,
+        core: NodeCore | None = None,
     ) -> None:
+        """`config` is the one that the engine was made for. A node that has switched roles brings its `core`."""
         super().__init__(record.id, world.clock)
         self.record = record
-        self.core = NodeCore(record.role, config, record.incarnation, engine.cache.shape)
+        self.built_config = config
+        self.core = core or NodeCore(record.role, config, record.incarnation, engine.cache.shape)
         self.engine = engine
         self.draft_model = draft_model
         self.link = Link(self, world.network, world.costs[record.role], self.core, engine.cache)
@@ -79,6 +87,15 @@ class SimulatedNode(Host):
                 self.core.transfer_broke(end.label, "the stream broke")
         elif self._controllers.pop(end.label, None):
             self.core.disconnect(end.label)
+
+    def hang_up(self) -> None:
+        for controller in list(self._controllers):
+            self._network.close(self._controllers.pop(controller))
+            self.core.disconnect(controller)
+
+    def stop(self) -> None:
+        self.alive = False
+        self._network.drop_host(self)
 
     def after_event(self) -> None:
         self._flush()
@@ -130,6 +147,8 @@ class SimulatedNode(Host):
                 case CloseTransfer():
                     self.link.close(*work)
                 case SendAnswer(attempt, answer):
+                    if attempt not in self.incoming:  # Its stream ended with the node's former role.
+                        continue
                     self._network.send(self.incoming[attempt], answer)
                     if not answer.HasField("grant"):
                         self._network.close(self.incoming.pop(attempt))

@@ -103,7 +103,7 @@ def test_requests_cancelled_at_random_stages_leave_no_load():
 def test_after_200_cancellations_a_new_node_gets_its_share_and_no_more():
     sim = Sim(prefill=2, decode=1, local_prefill="never")
     cancel_200(sim)
-    sim.cluster.add_node("prefill", 2, load_s=1)
+    sim.cluster.fleet.add("prefill", load_s=1)
     sim.run()
     before = sim.served("prefill")
     for name in range(60):
