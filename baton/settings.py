@@ -155,6 +155,33 @@ def _speculation(value: object, validate: ValidatorFunctionWrapHandler) -> objec
     raise PydanticCustomError("mapping", "{problem}", {"problem": problem})
 
 
+def _read_bounds(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([0-9]{1,4}):([0-9]{1,4})", text)
+    least, most = map(int, found.groups()) if found else (0, 0)
+    if not (1 <= least <= 1024 and 1 <= most <= 1024):
+        raise PydanticCustomError("bounds", "Write MIN:MAX, as in 2:8, with each from 1 to 1024 nodes")
+    if least > most:
+        raise PydanticCustomError("bounds", "Its MIN exceeds its MAX")
+    return least, most
+
+
+def _read_targets(text: str) -> dict[str, float]:
+    """In seconds."""
+    targets: dict[str, float] = {}
+    for item in text.lower().split(",", 2):
+        found = re.fullmatch(r" *(ttft|tpot): *([0-9]{1,8}(?:\.[0-9]{1,6})?) *", item)
+        if not found or not float(found[2]):
+            raise PydanticCustomError("targets", "Write ttft:MS,tpot:MS, or one of them, with milliseconds above 0")
+        if found[1] in targets:
+            raise PydanticCustomError("targets", "It gives {name} twice", {"name": found[1]})
+        targets[found[1]] = float(found[2]) / 1000
+    return targets
+
+
+Bounds = Annotated[str, AfterValidator(lambda text: _read_bounds(text) and text)]
+Targets = Annotated[str, AfterValidator(lambda text: _read_targets(text) and text)]
+
+
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:
     """One node's scheduling settings, with every default worked out."""
@@ -240,6 +267,49 @@ class SchedulingSettings(NodeSettings):
     max_model_len: Tokens | None = Field(None, description="Most tokens in a prompt plus its output.")
     prefill_set: NodeSettings = Field(NodeSettings(), description="A setting for prefill nodes only. Repeatable.")
     decode_set: NodeSettings = Field(NodeSettings(), description="A setting for decode nodes only. Repeatable.")
+    role_switching: bool = Field(False, description="Switch nodes between prefill and decode as the traffic changes.")
+    autoscale: Bounds | None = Field(None, description="MIN:MAX nodes in all. Add and remove nodes with the load.")
+    latency_targets: Targets | None = Field(
+        None, description="What those two plan for, as ttft:MS,tpot:MS. Alone, it only reports the nodes wanted."
+    )
+
+    @property
+    def is_planned(self) -> bool:
+        return bool(self.role_switching or self.autoscale or self.latency_targets)
+
+    @property
+    def follows_plan(self) -> bool:
+        """Whether Baton itself gives the hosts the counts that the planner wants."""
+        return bool(self.role_switching or self.autoscale)
+
+    @property
+    def node_bounds(self) -> tuple[int, int] | None:
+        return _read_bounds(self.autoscale) if self.autoscale else None
+
+    @property
+    def targets_s(self) -> dict[str, float]:
+        return _read_targets(self.latency_targets) if self.latency_targets else {}
+
+    def check_elasticity(self, nodes: int, *, may_grow: bool = False) -> None:
+        """The cluster starts with `nodes`. It `may_grow` if more hosts can join. Default counts grow to any MIN."""
+        least, most = self.node_bounds or (1, 1024 if may_grow else nodes)
+        if self.autoscale and (nodes > most or (nodes < least and self.has_counts and not may_grow)):
+            raise StartupError(
+                f"--prefill and --decode come to {nodes} in all, which is outside --autoscale {self.autoscale}. "
+                "Change the counts or the bounds."
+            )
+        if self.role_switching and most < 2:
+            raise StartupError("--role-switching needs two nodes or more, since one must decode. Allow more nodes.")
+        if self.role_switching and self.size("prefill") != self.size("decode"):
+            raise StartupError(
+                f"--role-switching needs nodes of one size, and prefill nodes have {self.size('prefill')} ranks, "
+                f"decode nodes {self.size('decode')}. Give both the same tensor-parallel-size, or use only --autoscale."
+            )
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether the user has chosen any."""
+        return bool(self.model_fields_set & set(ROLES))
 
     def for_role(self, role: Role) -> NodeSettings:
         overrides = self.prefill_set if role == "prefill" else self.decode_set
@@ -393,6 +463,9 @@ class Settings(SchedulingSettings, HostSettings):
     speculative_config: Annotated[Speculation | None, WrapValidator(_speculation)] = Field(
         None, description='Speculative decoding, as JSON: {"method": "ngram", "num_speculative_tokens": 4}.'
     )
+    autoscaler: Literal["baton", "external"] = Field(
+        "baton", description="external leaves it to another, such as KEDA, to meet the counts that --autoscale wants."
+    )
     profile_steps: bool = Field(False, description="Have each busy node log where its time went, every 10 s.")
     host: str = Field("127.0.0.1", min_length=1, description="The address that HTTP listens on.")
     port: Port = Field(8000, description="The HTTP port.")
@@ -447,6 +520,23 @@ class Settings(SchedulingSettings, HostSettings):
     def graph_rule(self) -> GraphRule:
         size = 0 if self.enforce_eager else self.max_cudagraph_capture_size
         return GraphRule(size, self.graph_count_context, warms_up=not self.skip_warmup)
+
+    @property
+    def follows_plan(self) -> bool:
+        return super().follows_plan and self.autoscaler == "baton"
+
+    def check_elasticity(self, nodes: int, *, may_grow: bool = False) -> None:
+        super().check_elasticity(nodes, may_grow=may_grow)
+        if self.autoscaler == "external" and (self.role_switching or not self.autoscale):
+            raise StartupError(
+                "--autoscaler external needs --autoscale, and contradicts --role-switching, since the other "
+                "autoscaler counts each role's nodes itself."
+            )
+        if self.request_timeout and self.targets_s.get("ttft", 0) >= self.request_timeout:
+            raise StartupError(
+                f"--latency-targets allows a first token more than --request-timeout ({self.request_timeout:g} s) "
+                "allows a whole request. The targets are in milliseconds."
+            )
 
     def check_transport_honours_tls(self) -> None:
         if self.kv_transport == "nixl" and (self.tls_cert or self.tls_key or self.tls_ca):

@@ -54,6 +54,7 @@ def launch(hosts_file: Path, dry_run: bool) -> None:
 def host_plans(file: HostsFile, token: str) -> list[HostPlan]:
     head = file.settings_of(file.hosts[0])
     expected = {role: sum(file.settings_of(host).count(role) for host in file.hosts) for role in ROLES}
+    head.check_elasticity(sum(expected.values()), may_grow=True)
     plans = []
     for host in file.hosts:
         settings = file.settings_of(host)

@@ -47,7 +47,7 @@ _HEADERS = "Nodes x ranks", "Devices", "Requests/s", "Goodput", "Limited by", "A
 @click.option("--seed", type=int, default=0, help="Of the arrivals.")
 @click.option("--json", "as_json", is_flag=True, help="Print the shapes as JSON, and all else to stderr.")
 @click.option("--report", type=FILE, help="Also write an HTML page.")
-@setting_options(SchedulingSettings, leave_out=_SEARCHED)
+@setting_options(SchedulingSettings, leave_out={*_SEARCHED, "role_switching", "autoscale", "latency_targets"})
 def plan(model: str, **flags: Any) -> None:
     """Find how many GPUs a workload needs, and in what shape, by simulating the real scheduler.
 

@@ -134,6 +134,8 @@ def _load(
     chosen = given(flags | {"model": model or flags["model"]})
     hide_command_line(chosen)
     settings = load_settings(kind, chosen, os.environ | assignment.variables, config)
+    is_open = kind is HeadSettings or settings.prefill == "auto"
+    settings.check_elasticity(settings.count("prefill") + settings.decode, may_grow=is_open)
     if os.environ.get("VLLM_API_KEY") and not (settings.api_key or settings.api_key_file):
         _log.warning("Baton does not read VLLM_API_KEY, so clients need no key. Set BATON_API_KEY to ask for one.")
     return settings

@@ -35,7 +35,11 @@ def to_json(message: Message) -> dict[str, Any]:
     result = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
-        result[field.name] = list(map(to_json, value) if field.message_type else value) if field.is_repeated else value
+        if field.is_repeated:
+            value = list(map(to_json, value) if field.message_type else value)
+        elif field.message_type:
+            value = to_json(value) if message.HasField(field.name) else None
+        result[field.name] = value
     return result
 
 

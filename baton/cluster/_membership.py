@@ -16,7 +16,7 @@ import msgspec
 
 from baton.cluster._etcd_client import ETCD_ERRORS, Etcd
 from baton.cluster._trouble import Trouble
-from baton.protocol import Claim, ControllerRecord, HostRecord, NodeRecord, Record
+from baton.protocol import Claim, ControllerRecord, HostRecord, NodeRecord, PlannerRecord, Record
 
 RECORD_VERSION = 1
 LEASE_TTL_S = 10
@@ -27,6 +27,7 @@ _FOLDERS: dict[type[Record], str] = {
     ControllerRecord: "controllers",
     HostRecord: "hosts",
     Claim: "claims",
+    PlannerRecord: "planner",
 }
 _KINDS = {folder.encode(): kind for kind, folder in _FOLDERS.items()}
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from baton.core import Slice
 from baton.protocol import HEARTBEAT_S
+from baton.protocol import node_pb2 as pb
 from baton.settings import SchedulerConfig
 from kv_transfer import Sent
 
@@ -33,6 +34,7 @@ class _Ratio:
 class Rates:
     def __init__(self, config: SchedulerConfig) -> None:
         self.prompt_tokens_computed = 0
+        self._effort = pb.Effort(max_num_seqs=config.max_num_seqs)
         self._step_s = 0.0
         self._token_s, self._step_tokens = _Ratio(), _Ratio()
         self._link_token_s, self._link_bytes_per_s = _Ratio(), _Ratio()
@@ -59,11 +61,21 @@ class Rates:
         self.heartbeat(now)
         if self._froze:
             return
+        effort, prompt_s = self._effort, 0.0
         if prompt_tokens:
-            self._token_s.add(max(0.0, seconds - self._step_s) if decodes else seconds, prompt_tokens, now)
+            prompt_s = max(0.0, seconds - self._step_s) if decodes else seconds
+            self._token_s.add(prompt_s, prompt_tokens, now)
             self._step_tokens.add(prompt_tokens**2, prompt_tokens, now)
+            effort.prompts += sum([bool(piece.choices) for piece in slices[decodes:]])
+            effort.prompt_s += prompt_s
+            effort.prompt_steps += not decodes
         else:
             self._step_s += (seconds - self._step_s) * (_STEP_WEIGHT if self._step_s else 1)
+            effort.least_step_s = min(seconds, effort.least_step_s or seconds)
+        if decodes:
+            effort.decode_steps += 1
+            effort.decodes += decodes
+            effort.decode_s += seconds - prompt_s
 
     def sent(self, sent: Sent) -> None:
         kv_bytes, tokens, busy_s = sent
@@ -73,11 +85,12 @@ class Rates:
         self._link_token_s.add(busy_s, tokens, self._now)
         self._link_bytes_per_s.add(kv_bytes, busy_s, self._now)
 
-    def report(self) -> dict[str, float]:
+    def report(self) -> dict[str, float | pb.Effort]:
         """These are fields of a load report."""
         is_slower = self._link_token_s.value > _CLEARLY * self._token_s.value > 0
         return {
             "prompt_tokens_computed": self.prompt_tokens_computed,
+            "effort": self._effort,
             "step_s": self._step_s,
             "prefill_token_s": self._token_s.value,
             "measured_step_tokens": round(self._step_tokens.value),

@@ -9,6 +9,8 @@ from baton.protocol._records import (
     Fingerprint,
     HostRecord,
     NodeRecord,
+    PlannerDecision,
+    PlannerRecord,
     Record,
     Restart,
 )
@@ -21,6 +23,8 @@ __all__ = [
     "Fingerprint",
     "HostRecord",
     "NodeRecord",
+    "PlannerDecision",
+    "PlannerRecord",
     "Record",
     "Restart",
     "read_request",

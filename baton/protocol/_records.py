@@ -94,6 +94,7 @@ class HostRecord(msgspec.Struct, frozen=True, kw_only=True):
     max_nodes: int  # Its slots: the nodes that its memory holds, or on GPUs the ranks.
     widths: tuple[int, ...] = (1, 1)  # The slots that a node of each role takes, or 0 where the host can run none.
     fingerprint: Fingerprint | None = None  # Its nodes', where the head has read no weights.
+    scaled_at_s: float = 0.0  # When an operator last set the counts, in seconds since 1970.
 
     def count(self, role: Role) -> int:
         return self.prefill if role == "prefill" else self.decode
@@ -109,4 +110,22 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
     host: str
 
 
-Record = NodeRecord | ControllerRecord | HostRecord | Claim
+class PlannerDecision(msgspec.Struct, frozen=True):
+    time_s: float  # Since 1970.
+    prefill: int
+    decode: int
+    reason: str
+
+
+class PlannerRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """Whichever controller has written this leads, for as long as its lease lasts."""
+
+    id: str = "leader"
+    leader: str
+    prefill: int  # The nodes that are wanted.
+    decode: int
+    notes: tuple[str, ...] = ()
+    decisions: tuple[PlannerDecision, ...] = ()
+
+
+Record = NodeRecord | ControllerRecord | HostRecord | Claim | PlannerRecord

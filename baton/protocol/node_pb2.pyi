@@ -244,8 +244,28 @@ class Level(_message.Message):
     prefill_tokens: int
     def __init__(self, priority: _Optional[int] = ..., requests: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ...) -> None: ...
 
+class Effort(_message.Message):
+    __slots__ = ("prompts", "prompt_s", "prompt_steps", "decode_steps", "decodes", "decode_s", "least_step_s", "max_num_seqs")
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_S_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_STEPS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_STEPS_FIELD_NUMBER: _ClassVar[int]
+    DECODES_FIELD_NUMBER: _ClassVar[int]
+    DECODE_S_FIELD_NUMBER: _ClassVar[int]
+    LEAST_STEP_S_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
+    prompts: int
+    prompt_s: float
+    prompt_steps: int
+    decode_steps: int
+    decodes: int
+    decode_s: float
+    least_step_s: float
+    max_num_seqs: int
+    def __init__(self, prompts: _Optional[int] = ..., prompt_s: _Optional[float] = ..., prompt_steps: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decodes: _Optional[int] = ..., decode_s: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_num_seqs: _Optional[int] = ...) -> None: ...
+
 class LoadReport(_message.Message):
-    __slots__ = ("incarnation", "serial", "last_dispatch", "running", "waiting", "kv_tokens", "prefill_tokens", "blocks_held", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "cache_added", "cache_evicted", "draining", "graph_steps", "eager_steps", "unsent_tokens", "prompt_tokens_computed", "chunk_tokens", "step_s", "prefill_token_s", "measured_step_tokens", "link_token_s", "link_bytes_per_s", "link_bound", "stalled", "levels", "drafts", "draft_tokens", "accepted_by_position")
+    __slots__ = ("incarnation", "serial", "last_dispatch", "running", "waiting", "kv_tokens", "prefill_tokens", "blocks_held", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "cache_added", "cache_evicted", "draining", "graph_steps", "eager_steps", "unsent_tokens", "prompt_tokens_computed", "chunk_tokens", "step_s", "prefill_token_s", "measured_step_tokens", "link_token_s", "link_bytes_per_s", "link_bound", "stalled", "levels", "drafts", "draft_tokens", "accepted_by_position", "effort")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     LAST_DISPATCH_FIELD_NUMBER: _ClassVar[int]
@@ -277,6 +297,7 @@ class LoadReport(_message.Message):
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_BY_POSITION_FIELD_NUMBER: _ClassVar[int]
+    EFFORT_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
     serial: int
     last_dispatch: int
@@ -308,4 +329,5 @@ class LoadReport(_message.Message):
     drafts: int
     draft_tokens: int
     accepted_by_position: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, incarnation: _Optional[str] = ..., serial: _Optional[int] = ..., last_dispatch: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., blocks_held: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., cache_added: _Optional[_Iterable[int]] = ..., cache_evicted: _Optional[_Iterable[int]] = ..., draining: _Optional[bool] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., unsent_tokens: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., measured_step_tokens: _Optional[int] = ..., link_token_s: _Optional[float] = ..., link_bytes_per_s: _Optional[float] = ..., link_bound: _Optional[bool] = ..., stalled: _Optional[bool] = ..., levels: _Optional[_Iterable[_Union[Level, _Mapping]]] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_by_position: _Optional[_Iterable[int]] = ...) -> None: ...
+    effort: Effort
+    def __init__(self, incarnation: _Optional[str] = ..., serial: _Optional[int] = ..., last_dispatch: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., blocks_held: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., cache_added: _Optional[_Iterable[int]] = ..., cache_evicted: _Optional[_Iterable[int]] = ..., draining: _Optional[bool] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., unsent_tokens: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., measured_step_tokens: _Optional[int] = ..., link_token_s: _Optional[float] = ..., link_bytes_per_s: _Optional[float] = ..., link_bound: _Optional[bool] = ..., stalled: _Optional[bool] = ..., levels: _Optional[_Iterable[_Union[Level, _Mapping]]] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_by_position: _Optional[_Iterable[int]] = ..., effort: _Optional[_Union[Effort, _Mapping]] = ...) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"\xc3\x01\n\x0eStatusResponse\x12#\n\x05nodes\x18\x01 \x03(\x0b\x32\x14.baton.v1.NodeStatus\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08requests\x18\x03 \x01(\r\x12#\n\x05hosts\x18\x04 \x03(\x0b\x32\x14.baton.v1.HostStatus\x12/\n\x0b\x63ontrollers\x18\x05 \x03(\x0b\x32\x1a.baton.v1.ControllerStatus\x12\x15\n\retcd_problems\x18\x0f \x03(\t\"Q\n\nHostStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07prefill\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65\x63ode\x18\x03 \x01(\r\x12\x11\n\tmax_nodes\x18\x04 \x01(\r\"O\n\x10\x43ontrollerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x15\n\radmin_address\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\"\xc6\x04\n\nNodeStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x0e\n\x06kernel\x18\x06 \x01(\t\x12\x1c\n\x14tensor_parallel_size\x18\x07 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x08 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\t \x01(\r\x12\x0f\n\x07running\x18\n \x01(\r\x12\x0f\n\x07waiting\x18\x0b \x01(\r\x12\x17\n\x0frequests_served\x18\x0c \x01(\x04\x12\x15\n\rkv_bytes_sent\x18\r \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\x0e \x01(\x04\x12\x13\n\x0bpreemptions\x18\x0f \x01(\x04\x12\x0f\n\x07problem\x18\x10 \x01(\t\x12\x13\n\x0bgraph_steps\x18\x11 \x01(\x04\x12\x13\n\x0b\x65\x61ger_steps\x18\x12 \x01(\x04\x12\x11\n\trank_pids\x18\x13 \x03(\r\x12\x1e\n\x16prompt_tokens_computed\x18\x14 \x01(\x04\x12\x18\n\x10link_bytes_per_s\x18\x15 \x01(\x01\x12\x19\n\x11link_tokens_per_s\x18\x16 \x01(\x01\x12\x14\n\x0clink_warning\x18\x17 \x01(\t\x12\x14\n\x0c\x64raft_tokens\x18\x18 \x01(\x04\x12\x1d\n\x15\x64raft_tokens_accepted\x18\x19 \x01(\x04\x12\x12\n\nblock_size\x18\x1a \x01(\r\x12\x14\n\x0ckv_transport\x18\x1e \x01(\t\"\x11\n\x0fRequestsRequest\"R\n\x10RequestsResponse\x12)\n\x08requests\x18\x01 \x03(\x0b\x32\x17.baton.v1.RequestStatus\x12\x13\n\x0bunreachable\x18\x02 \x03(\t\"\xb7\x01\n\rRequestStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\ncontroller\x18\x02 \x01(\t\x12\r\n\x05phase\x18\x03 \x01(\t\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x05 \x01(\r\x12\x15\n\routput_tokens\x18\x06 \x01(\r\x12\x14\n\x0cprefill_node\x18\x07 \x01(\t\x12\x13\n\x0b\x64\x65\x63ode_node\x18\x08 \x01(\t\x12\x0f\n\x07retries\x18\t \x01(\r\"\x1a\n\x0c\x41\x62ortRequest\x12\n\n\x02id\x18\x01 \x01(\t\" \n\rAbortResponse\x12\x0f\n\x07\x61\x62orted\x18\x01 \x01(\r\"\x19\n\x0bNodeRequest\x12\n\n\x02id\x18\x01 \x01(\t\"P\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decode\"4\n\rScaleResponse\x12#\n\x05hosts\x18\x01 \x03(\x0b\x32\x14.baton.v1.HostStatus\"\x13\n\x11\x46lushCacheRequest\"9\n\x12\x46lushCacheResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x13\n\x0bunreachable\x18\x02 \x03(\t2\xb1\x03\n\x05\x41\x64min\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.v1.StatusResponse\x12\x41\n\x08Requests\x12\x19.baton.v1.RequestsRequest\x1a\x1a.baton.v1.RequestsResponse\x12\x38\n\x05\x41\x62ort\x12\x16.baton.v1.AbortRequest\x1a\x17.baton.v1.AbortResponse\x12\x34\n\x05\x44rain\x12\x15.baton.v1.NodeRequest\x1a\x14.baton.v1.NodeStatus\x12\x35\n\x06Resume\x12\x15.baton.v1.NodeRequest\x1a\x14.baton.v1.NodeStatus\x12\x38\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x17.baton.v1.ScaleResponse\x12G\n\nFlushCache\x12\x1b.baton.v1.FlushCacheRequest\x1a\x1c.baton.v1.FlushCacheResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"\xfe\x01\n\x0eStatusResponse\x12#\n\x05nodes\x18\x01 \x03(\x0b\x32\x14.baton.v1.NodeStatus\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08requests\x18\x03 \x01(\r\x12#\n\x05hosts\x18\x04 \x03(\x0b\x32\x14.baton.v1.HostStatus\x12/\n\x0b\x63ontrollers\x18\x05 \x03(\x0b\x32\x1a.baton.v1.ControllerStatus\x12\x15\n\retcd_problems\x18\x0f \x03(\t\x12-\n\x07planner\x18\x14 \x01(\x0b\x32\x17.baton.v1.PlannerStatusH\x00\x88\x01\x01\x42\n\n\x08_planner\"\x8b\x01\n\rPlannerStatus\x12\x0e\n\x06leader\x18\x01 \x01(\t\x12\x16\n\x0ewanted_prefill\x18\x02 \x01(\r\x12\x15\n\rwanted_decode\x18\x03 \x01(\r\x12\r\n\x05notes\x18\x04 \x03(\t\x12,\n\tdecisions\x18\x05 \x03(\x0b\x32\x19.baton.v1.PlannerDecision\"R\n\x0fPlannerDecision\x12\x0e\n\x06time_s\x18\x01 \x01(\x01\x12\x0f\n\x07prefill\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65\x63ode\x18\x03 \x01(\r\x12\x0e\n\x06reason\x18\x04 \x01(\t\"Q\n\nHostStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07prefill\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65\x63ode\x18\x03 \x01(\r\x12\x11\n\tmax_nodes\x18\x04 \x01(\r\"O\n\x10\x43ontrollerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x15\n\radmin_address\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\"\xc6\x04\n\nNodeStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x0e\n\x06kernel\x18\x06 \x01(\t\x12\x1c\n\x14tensor_parallel_size\x18\x07 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x08 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\t \x01(\r\x12\x0f\n\x07running\x18\n \x01(\r\x12\x0f\n\x07waiting\x18\x0b \x01(\r\x12\x17\n\x0frequests_served\x18\x0c \x01(\x04\x12\x15\n\rkv_bytes_sent\x18\r \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\x0e \x01(\x04\x12\x13\n\x0bpreemptions\x18\x0f \x01(\x04\x12\x0f\n\x07problem\x18\x10 \x01(\t\x12\x13\n\x0bgraph_steps\x18\x11 \x01(\x04\x12\x13\n\x0b\x65\x61ger_steps\x18\x12 \x01(\x04\x12\x11\n\trank_pids\x18\x13 \x03(\r\x12\x1e\n\x16prompt_tokens_computed\x18\x14 \x01(\x04\x12\x18\n\x10link_bytes_per_s\x18\x15 \x01(\x01\x12\x19\n\x11link_tokens_per_s\x18\x16 \x01(\x01\x12\x14\n\x0clink_warning\x18\x17 \x01(\t\x12\x14\n\x0c\x64raft_tokens\x18\x18 \x01(\x04\x12\x1d\n\x15\x64raft_tokens_accepted\x18\x19 \x01(\x04\x12\x12\n\nblock_size\x18\x1a \x01(\r\x12\x14\n\x0ckv_transport\x18\x1e \x01(\t\"\x11\n\x0fRequestsRequest\"R\n\x10RequestsResponse\x12)\n\x08requests\x18\x01 \x03(\x0b\x32\x17.baton.v1.RequestStatus\x12\x13\n\x0bunreachable\x18\x02 \x03(\t\"\xb7\x01\n\rRequestStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\ncontroller\x18\x02 \x01(\t\x12\r\n\x05phase\x18\x03 \x01(\t\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x05 \x01(\r\x12\x15\n\routput_tokens\x18\x06 \x01(\r\x12\x14\n\x0cprefill_node\x18\x07 \x01(\t\x12\x13\n\x0b\x64\x65\x63ode_node\x18\x08 \x01(\t\x12\x0f\n\x07retries\x18\t \x01(\r\"\x1a\n\x0c\x41\x62ortRequest\x12\n\n\x02id\x18\x01 \x01(\t\" \n\rAbortResponse\x12\x0f\n\x07\x61\x62orted\x18\x01 \x01(\r\"\x19\n\x0bNodeRequest\x12\n\n\x02id\x18\x01 \x01(\t\"P\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x42\n\n\x08_prefillB\t\n\x07_decode\"D\n\rScaleResponse\x12#\n\x05hosts\x18\x01 \x03(\x0b\x32\x14.baton.v1.HostStatus\x12\x0e\n\x06held_s\x18\n \x01(\x01\"\x13\n\x11\x46lushCacheRequest\"9\n\x12\x46lushCacheResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x13\n\x0bunreachable\x18\x02 \x03(\t2\xb1\x03\n\x05\x41\x64min\x12;\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x18.baton.v1.StatusResponse\x12\x41\n\x08Requests\x12\x19.baton.v1.RequestsRequest\x1a\x1a.baton.v1.RequestsResponse\x12\x38\n\x05\x41\x62ort\x12\x16.baton.v1.AbortRequest\x1a\x17.baton.v1.AbortResponse\x12\x34\n\x05\x44rain\x12\x15.baton.v1.NodeRequest\x1a\x14.baton.v1.NodeStatus\x12\x35\n\x06Resume\x12\x15.baton.v1.NodeRequest\x1a\x14.baton.v1.NodeStatus\x12\x38\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x17.baton.v1.ScaleResponse\x12G\n\nFlushCache\x12\x1b.baton.v1.FlushCacheRequest\x1a\x1c.baton.v1.FlushCacheResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,33 +34,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=34
   _globals['_STATUSREQUEST']._serialized_end=49
   _globals['_STATUSRESPONSE']._serialized_start=52
-  _globals['_STATUSRESPONSE']._serialized_end=247
-  _globals['_HOSTSTATUS']._serialized_start=249
-  _globals['_HOSTSTATUS']._serialized_end=330
-  _globals['_CONTROLLERSTATUS']._serialized_start=332
-  _globals['_CONTROLLERSTATUS']._serialized_end=411
-  _globals['_NODESTATUS']._serialized_start=414
-  _globals['_NODESTATUS']._serialized_end=996
-  _globals['_REQUESTSREQUEST']._serialized_start=998
-  _globals['_REQUESTSREQUEST']._serialized_end=1015
-  _globals['_REQUESTSRESPONSE']._serialized_start=1017
-  _globals['_REQUESTSRESPONSE']._serialized_end=1099
-  _globals['_REQUESTSTATUS']._serialized_start=1102
-  _globals['_REQUESTSTATUS']._serialized_end=1285
-  _globals['_ABORTREQUEST']._serialized_start=1287
-  _globals['_ABORTREQUEST']._serialized_end=1313
-  _globals['_ABORTRESPONSE']._serialized_start=1315
-  _globals['_ABORTRESPONSE']._serialized_end=1347
-  _globals['_NODEREQUEST']._serialized_start=1349
-  _globals['_NODEREQUEST']._serialized_end=1374
-  _globals['_SCALEREQUEST']._serialized_start=1376
-  _globals['_SCALEREQUEST']._serialized_end=1456
-  _globals['_SCALERESPONSE']._serialized_start=1458
-  _globals['_SCALERESPONSE']._serialized_end=1510
-  _globals['_FLUSHCACHEREQUEST']._serialized_start=1512
-  _globals['_FLUSHCACHEREQUEST']._serialized_end=1531
-  _globals['_FLUSHCACHERESPONSE']._serialized_start=1533
-  _globals['_FLUSHCACHERESPONSE']._serialized_end=1590
-  _globals['_ADMIN']._serialized_start=1593
-  _globals['_ADMIN']._serialized_end=2026
+  _globals['_STATUSRESPONSE']._serialized_end=306
+  _globals['_PLANNERSTATUS']._serialized_start=309
+  _globals['_PLANNERSTATUS']._serialized_end=448
+  _globals['_PLANNERDECISION']._serialized_start=450
+  _globals['_PLANNERDECISION']._serialized_end=532
+  _globals['_HOSTSTATUS']._serialized_start=534
+  _globals['_HOSTSTATUS']._serialized_end=615
+  _globals['_CONTROLLERSTATUS']._serialized_start=617
+  _globals['_CONTROLLERSTATUS']._serialized_end=696
+  _globals['_NODESTATUS']._serialized_start=699
+  _globals['_NODESTATUS']._serialized_end=1281
+  _globals['_REQUESTSREQUEST']._serialized_start=1283
+  _globals['_REQUESTSREQUEST']._serialized_end=1300
+  _globals['_REQUESTSRESPONSE']._serialized_start=1302
+  _globals['_REQUESTSRESPONSE']._serialized_end=1384
+  _globals['_REQUESTSTATUS']._serialized_start=1387
+  _globals['_REQUESTSTATUS']._serialized_end=1570
+  _globals['_ABORTREQUEST']._serialized_start=1572
+  _globals['_ABORTREQUEST']._serialized_end=1598
+  _globals['_ABORTRESPONSE']._serialized_start=1600
+  _globals['_ABORTRESPONSE']._serialized_end=1632
+  _globals['_NODEREQUEST']._serialized_start=1634
+  _globals['_NODEREQUEST']._serialized_end=1659
+  _globals['_SCALEREQUEST']._serialized_start=1661
+  _globals['_SCALEREQUEST']._serialized_end=1741
+  _globals['_SCALERESPONSE']._serialized_start=1743
+  _globals['_SCALERESPONSE']._serialized_end=1811
+  _globals['_FLUSHCACHEREQUEST']._serialized_start=1813
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=1832
+  _globals['_FLUSHCACHERESPONSE']._serialized_start=1834
+  _globals['_FLUSHCACHERESPONSE']._serialized_end=1891
+  _globals['_ADMIN']._serialized_start=1894
+  _globals['_ADMIN']._serialized_end=2327
 # @@protoc_insertion_point(module_scope)

@@ -11,20 +11,48 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("nodes", "model", "requests", "hosts", "controllers", "etcd_problems")
+    __slots__ = ("nodes", "model", "requests", "hosts", "controllers", "etcd_problems", "planner")
     NODES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     HOSTS_FIELD_NUMBER: _ClassVar[int]
     CONTROLLERS_FIELD_NUMBER: _ClassVar[int]
     ETCD_PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    PLANNER_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
     model: str
     requests: int
     hosts: _containers.RepeatedCompositeFieldContainer[HostStatus]
     controllers: _containers.RepeatedCompositeFieldContainer[ControllerStatus]
     etcd_problems: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., model: _Optional[str] = ..., requests: _Optional[int] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., controllers: _Optional[_Iterable[_Union[ControllerStatus, _Mapping]]] = ..., etcd_problems: _Optional[_Iterable[str]] = ...) -> None: ...
+    planner: PlannerStatus
+    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., model: _Optional[str] = ..., requests: _Optional[int] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., controllers: _Optional[_Iterable[_Union[ControllerStatus, _Mapping]]] = ..., etcd_problems: _Optional[_Iterable[str]] = ..., planner: _Optional[_Union[PlannerStatus, _Mapping]] = ...) -> None: ...
+
+class PlannerStatus(_message.Message):
+    __slots__ = ("leader", "wanted_prefill", "wanted_decode", "notes", "decisions")
+    LEADER_FIELD_NUMBER: _ClassVar[int]
+    WANTED_PREFILL_FIELD_NUMBER: _ClassVar[int]
+    WANTED_DECODE_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    leader: str
+    wanted_prefill: int
+    wanted_decode: int
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    decisions: _containers.RepeatedCompositeFieldContainer[PlannerDecision]
+    def __init__(self, leader: _Optional[str] = ..., wanted_prefill: _Optional[int] = ..., wanted_decode: _Optional[int] = ..., notes: _Optional[_Iterable[str]] = ..., decisions: _Optional[_Iterable[_Union[PlannerDecision, _Mapping]]] = ...) -> None: ...
+
+class PlannerDecision(_message.Message):
+    __slots__ = ("time_s", "prefill", "decode", "reason")
+    TIME_S_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    time_s: float
+    prefill: int
+    decode: int
+    reason: str
+    def __init__(self, time_s: _Optional[float] = ..., prefill: _Optional[int] = ..., decode: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class HostStatus(_message.Message):
     __slots__ = ("address", "prefill", "decode", "max_nodes")
@@ -169,10 +197,12 @@ class ScaleRequest(_message.Message):
     def __init__(self, prefill: _Optional[int] = ..., decode: _Optional[int] = ...) -> None: ...
 
 class ScaleResponse(_message.Message):
-    __slots__ = ("hosts",)
+    __slots__ = ("hosts", "held_s")
     HOSTS_FIELD_NUMBER: _ClassVar[int]
+    HELD_S_FIELD_NUMBER: _ClassVar[int]
     hosts: _containers.RepeatedCompositeFieldContainer[HostStatus]
-    def __init__(self, hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ...) -> None: ...
+    held_s: float
+    def __init__(self, hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., held_s: _Optional[float] = ...) -> None: ...
 
 class FlushCacheRequest(_message.Message):
     __slots__ = ()
