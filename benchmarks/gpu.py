@@ -79,6 +79,9 @@ class RandomWeights:
         tensor = self._like.new_empty(shape)
         return (tensor.fill_(1) if name.endswith("norm.weight") else tensor.normal_(0, shape[-1] ** -0.5))[part]
 
+    def coded(self, name: str) -> None:
+        return None
+
 
 def measure(load: Workload, device: str) -> Figures:
     length = load.context + len(_SAMPLINGS) * load.steps + 1

@@ -1,15 +1,15 @@
 """Builds a rank's layers out of a back end's operations, from their description and a source of tensors."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from baton.engine._sharding import Whole
-from baton.engine._weights import Source, read_weight
+from baton.engine._weights import Source, open_matrix, read_weight
 from baton.engine.backends import AttentionLayer, Backend, HeadNorms, Linear, Matrix, Stack, Table
 from baton.models import LayerWeights, MlpSpec, ModelSpec, Projection, Weight, layer_weights
+from baton.models.quantisation import Form, Kinds
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Loader:
     device: torch.device
 
     def table(self, weight: Weight) -> Table:
-        return self.split.joined(self.backend.table(self._matrix(weight)))
+        return self.split.joined(self.backend.table(self._matrix(weight, self._rounding.tables)))
 
     def norm(self, weight: Weight) -> Tensor:
         return self._vector(weight).add_(self.spec.norm_offset)
@@ -57,7 +57,8 @@ class Loader:
 
     def _mlp(self, mlp: MlpSpec, weights: LayerWeights) -> Linear:
         if mlp.routing and weights.router:
-            router, gate_up, down = map(self._stack, ((weights.router,), weights.gate_up, weights.down))
+            router = self._stack((weights.router,), plain=True)
+            gate_up, down = self._stack(weights.gate_up), self._stack(weights.down)
             return self.backend.mixture(router, gate_up, down, mlp.routing, mlp.activation)
         widen, narrow, activate = self._linear(*weights.gate_up), self._linear(*weights.down), self.backend.activate
         return lambda x: narrow(activate(widen(x), mlp.activation))
@@ -78,17 +79,23 @@ class Loader:
 
     def _linear(self, projection: Projection) -> Linear:
         weight, bias = projection
-        return self.backend.linear(self._matrix(weight), read_weight(self.source, bias) if bias else None)
+        matrix = self._matrix(weight, self._rounding.dense)
+        return self.backend.linear(matrix, read_weight(self.source, bias) if bias else None)
 
-    def _stack(self, projections: tuple[Projection, ...]) -> Stack:
+    def _stack(self, projections: tuple[Projection, ...], plain: bool = False) -> Stack:
         biases = [self._vector(bias) for _, bias in projections if bias]
-        return Stack([self._matrix(weight) for weight, _ in projections], torch.stack(biases) if biases else None)
+        matrices = [self._matrix(weight, self._rounding.experts, plain) for weight, _ in projections]
+        return Stack(matrices, torch.stack(biases) if biases else None)
 
-    def _matrix(self, weight: Weight) -> Matrix:
-        outputs, inputs = weight.shape
-        names = tuple(dict.fromkeys(piece.name for piece in weight.pieces))
+    def _matrix(self, weight: Weight, rounding: Form | None, plain: bool = False) -> Matrix:
         dtype = torch.bfloat16 if self.spec.checkpoint_dtype == "bfloat16" else torch.float32
-        return Matrix(names, (outputs, inputs), dtype, partial(read_weight, self.source, weight))
+        return open_matrix(self.source, weight, dtype, rounding, plain)
+
+    @property
+    def _rounding(self) -> Kinds[Form | None]:
+        """For --quantization, and for random weights that stand for a quantised checkpoint."""
+        quantisation = self.spec.quantisation
+        return quantisation.forms if quantisation and not quantisation.stored_sizes else Kinds(None, None, None)
 
     def _vector(self, weight: Weight) -> Tensor:
         return read_weight(self.source, weight).to(self.device, torch.float32, copy=True)

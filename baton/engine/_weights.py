@@ -3,15 +3,19 @@
 import ctypes
 import logging
 import zlib
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.core import StartupError
+from baton.engine.backends import Matrix
+from baton.engine.quantised import Coded, from_safetensors, quantised_matrix, rounded
 from baton.models import EMBEDDING, HEAD, ModelSpec, StoredTensor, Weight, stored_tensors, unused_tensors, weight_files
+from baton.models.quantisation import Form
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +29,34 @@ _Part = tuple[int | slice, ...]
 class Source(Protocol):
     def read(self, name: str, *shape: int, part: _Part = ()) -> Tensor:
         """A part of the tensor of that name and shape, in the dtype that it is stored in. Copy it to keep it."""
+
+    def coded(self, name: str) -> Coded | None:
+        """The tensor of that name, if it is stored quantised. Then `read` gives its values in float32."""
+
+
+def open_matrix(
+    source: Source, weight: Weight, dtype: torch.dtype, rounding: Form | None, plain: bool = False
+) -> Matrix:
+    """What is stored unquantised is held by `dtype`, or takes the form of `rounding`. A `plain` one has no codes."""
+    (outputs, inputs), names = weight.shape, tuple(dict.fromkeys(piece.name for piece in weight.pieces))
+    found = [source.coded(piece.name) for piece in weight.pieces]
+    if rounding and not plain and not any(found):
+        reads = (partial(_read_rows, source, name, shape, weight.transposed) for name, shape, _ in weight.pieces)
+        found = [rounded(read, rounding, transposed=weight.transposed) for read in reads]
+    if not plain and all(found) and (quantised := quantised_matrix(weight, cast(list[Coded], found))):
+        return Matrix(names, (outputs, inputs), torch.float32, partial(quantised.values, inputs), quantised)
+    if any(found) and not plain:
+        _log.warning("%s are quantised too differently to be fused, so they are widened.", " and ".join(names))
+    dtype = torch.float32 if any(found) else dtype
+    return Matrix(names, (outputs, inputs), dtype, partial(read_weight, source, weight))
+
+
+def _read_rows(
+    source: Source, name: str, shape: tuple[int, ...], transposed: bool, stack: tuple[int, ...], rows: slice
+) -> Tensor:
+    if transposed:
+        return source.read(name, *shape, part=(*stack, slice(None), rows)).T
+    return source.read(name, *shape, part=(*stack, rows))
 
 
 def read_weight(source: Source, weight: Weight) -> Tensor:
@@ -43,17 +75,22 @@ class Checkpoint:
                 f"{folder} has neither {single.name} nor an index of shards. "
                 "Use a checkpoint in safetensors, or --load-format dummy for random weights."
             )
-        self._tensors = stored_tensors(folder)
+        self._tensors = stored_tensors(folder, ModelSpec.read(folder).quantisation)
 
     def read(self, name: str, *shape: int, part: _Part = ()) -> Tensor:
-        if name == EMBEDDING and name not in self._tensors:
-            name = HEAD  # A tied table may be stored under either name.
-        stored = self._tensors[name]
-        _malloc_trim(0)
-        if stored.scales:
-            expert, inputs, outputs = part
-            return _from_mxfp4(_mapped(stored)[expert, outputs], _mapped(stored.scales)[expert, outputs]).T[inputs]
-        return _mapped(stored)[part]  # Still a view of the file, of which only the pages that are used get read.
+        if not (coded := self.coded(name)):
+            return _mapped(self._find(name))[part]  # Still a view of the file, of which only the pages used get read.
+        stack, sides = cast(tuple[int, ...], part[: len(shape) - 2]), part[len(shape) - 2 :]
+        values = coded.read(stack, slice(None)).values(coded.scheme.form, coded.groups)
+        return (values.T if coded.scheme.transposed else values)[sides]
+
+    def coded(self, name: str) -> Coded | None:
+        stored = self._find(name)
+        return from_safetensors(stored, stored.scheme, _mapped) if stored.scheme else None
+
+    def _find(self, name: str) -> StoredTensor:
+        """A tied table may be stored under either name."""
+        return self._tensors[HEAD if name == EMBEDDING and name not in self._tensors else name]
 
     def warn_of_unused(self, spec: ModelSpec) -> None:
         """transformers passes over these too, as when a config drops layers on purpose."""
@@ -84,9 +121,13 @@ class DummyWeights:
         levels = torch.randint(-127, 128, shape, dtype=torch.int8, generator=generator)
         return levels[part].to(self._dtype).mul_(shape[-1] ** -0.5 / 64)
 
+    def coded(self, name: str) -> None:
+        return None
+
 
 def _mapped(stored: StoredTensor) -> Tensor:
     """A mapping for each tensor: one kept open would hold every page read so far, a second copy of the model."""
+    _malloc_trim(0)
     try:
         with safe_open(stored.path, framework="pt") as shard:
             tensor: Tensor = shard.get_tensor(stored.key)
@@ -94,13 +135,3 @@ def _mapped(stored: StoredTensor) -> Tensor:
         fault = f"{stored.path} is missing, truncated or damaged: {error}"
         raise StartupError(f"{fault}. Download the model again.") from error
     return tensor
-
-
-def _from_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    """Bytes of [outputs, groups, 16] and [outputs, groups], to [outputs, inputs] in bfloat16, which is exact."""
-    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.bfloat16)
-    nibbles = torch.cat([sizes, -sizes])
-    # For each byte, its two values as one word. The low nibble is the first.
-    words = torch.stack([nibbles.repeat(16), nibbles.repeat_interleave(16)], dim=1).view(torch.int32).flatten()
-    values = words.index_select(0, blocks.int().flatten()).view(torch.bfloat16).view(*scales.shape, 32)
-    return values.mul_((scales.float() - 127).exp2().bfloat16()[..., None]).flatten(1)

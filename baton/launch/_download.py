@@ -70,8 +70,6 @@ def find_model(
         )
     if spec.has_vision_tower:
         _log.warning("%s has a vision tower, which is not loaded. Baton serves its text, and refuses images.", name)
-    if spec.has_mxfp4_experts:
-        _log.warning("The experts of %s are widened from MXFP4 to 16 bits, so they take 3.8 times their size.", name)
     if needs_weights:
         stated, spec = spec, as_stored(spec, folder)
         if stated.tied_embeddings and not spec.tied_embeddings:

@@ -1,9 +1,10 @@
 """What a checkpoint holds. The planner reads this, so it imports no torch."""
 
 from baton.models._decoder import GELU_TANH, SILU, Activation, AttentionSpec, LayerSpec, MlpSpec, Routing
+from baton.models._header import StoredTensor
 from baton.models._rope import LinearScaling, Llama3Scaling, LongScaling, RopeSpec, YarnScaling
 from baton.models._spec import ModelSpec
-from baton.models._stored import StoredTensor, as_stored, check_index, stored_tensors, unused_tensors
+from baton.models._stored import as_stored, check_index, stored_tensors, unused_tensors
 from baton.models._tensors import EMBEDDING, HEAD, LayerWeights, Projection, Weight, layer_weights, model_weights
 from baton.models._weight_files import weight_files
 

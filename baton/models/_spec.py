@@ -11,8 +11,10 @@ from baton.core import MOST_RANKS, KVShape, Sampling, Shard, StartupError, Windo
 from baton.models._config import Config, read_json_object
 from baton.models._decoder import Decoder, LayerSpec, MlpSpec
 from baton.models._rope import RopeSpec
+from baton.models._sizes import weight_counts
 from baton.models._tensors import layer_weights, model_weights, weights_in
 from baton.models.families import find_family
+from baton.models.quantisation import Kinds, Quantisation, read_quantisation, requested
 
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2}
 # What generation_config.json may set, with the least and the most. Not a length: that would cut answers unasked.
@@ -32,7 +34,7 @@ class ModelSpec(Decoder):
     sampling: Sampling  # For the settings that a request leaves out.
     checkpoint_dtype: str  # As the config states it. `as_stored` corrects this and `tied_embeddings`.
     has_vision_tower: bool  # Which is never loaded.
-    has_mxfp4_experts: bool  # Which are widened as they are read.
+    quantisation: Quantisation | None
 
     @classmethod
     def read(cls, folder: Path) -> "ModelSpec":
@@ -105,6 +107,20 @@ class ModelSpec(Decoder):
         """Each kind that the layers use, once."""
         return list(dict.fromkeys(layer.attention.rope for layer in self.layers))
 
+    def quantised_as(self, flag: str | None) -> "ModelSpec":
+        """Apply --quantization, or raise StartupError."""
+        return replace(self, quantisation=requested(self.quantisation, flag)) if flag else self
+
+    def weight_bytes(self, number_bytes: int) -> Kinds[int]:
+        """In a back end that keeps quantised weights so, and others in `number_bytes`."""
+        counts = self._weight_counts
+        sizes = [size.bytes(number_bytes) for size in self.quantisation.sizes] if self.quantisation else None
+        return Kinds(*(round(count * size) for count, size in zip(counts, sizes or [number_bytes] * 3, strict=True)))
+
+    @cached_property
+    def _weight_counts(self) -> Kinds[int]:
+        return weight_counts(self)
+
     @cached_property
     def parameter_count(self) -> int:
         return self._count_parameters(all_experts=True)
@@ -139,10 +155,10 @@ def _narrowed(layer: LayerSpec, shard: Shard) -> LayerSpec:
 
 def _parse(config: Config, generation: Config) -> ModelSpec:
     family, text = find_family(config), config.section("text_config")
-    has_mxfp4 = family.model_type == "gpt_oss" and _quantisation(config) == "mxfp4"
+    quantisation = read_quantisation(config) or read_quantisation(text)
     for each in config, text:
-        _refuse_unsupported(each.with_values(dict.fromkeys(family.own_keys)), has_mxfp4)
-    dtype = config.get("dtype") or config.get("torch_dtype") or ("bfloat16" if has_mxfp4 else "float32")
+        _refuse_unsupported(each)
+    dtype = config.get("dtype") or config.get("torch_dtype") or ("bfloat16" if quantisation else "float32")
     return ModelSpec(
         **vars(family.describe(config)),
         family=family.model_type,
@@ -150,19 +166,12 @@ def _parse(config: Config, generation: Config) -> ModelSpec:
         sampling=_default_sampling(generation),
         checkpoint_dtype=str(dtype),
         has_vision_tower=bool(text) and config.flag("vision_config"),
-        has_mxfp4_experts=has_mxfp4,
+        quantisation=quantisation,
     )
 
 
-def _quantisation(config: Config) -> object:
-    section = config.get("quantization_config")
-    return section.get("quant_method") or "unnamed" if section and isinstance(section, dict) else section
-
-
-def _refuse_unsupported(config: Config, reads_quantised: bool) -> None:
+def _refuse_unsupported(config: Config) -> None:
     """What transformers would act on, whatever the family."""
-    if (method := _quantisation(config)) and not reads_quantised:
-        raise StartupError(f"Quantised checkpoints ({method}) are not supported. Use the model's unquantised release.")
     if config.flag("use_bidirectional_attention") or config.get("is_causal") is False:
         raise StartupError(
             "Attention that sees later tokens (use_bidirectional_attention, or is_causal set to false) is not "

@@ -151,10 +151,9 @@ def mxfp4(tmp_path):
     return packed, plain
 
 
-def test_experts_in_mxfp4_are_read_as_transformers_reads_them_even_if_ranks_cut_a_group(mxfp4, caplog):
+def test_experts_in_mxfp4_are_read_as_transformers_reads_them_even_if_ranks_cut_a_group(mxfp4):
     packed, plain = mxfp4
     assert planned(packed).checkpoint_dtype == "bfloat16"
-    assert "widened from MXFP4" in caplog.text
     assert_logprobs_equal_transformers(Ranks(packed, 2), plain)
 
 
@@ -162,5 +161,5 @@ def test_mxfp4_without_its_scales_is_refused(mxfp4):
     tensors = load_file(path := mxfp4[0] / "model.safetensors")
     del tensors["model.layers.1.mlp.experts.down_proj_scales"]
     save_file(tensors, path)
-    with pytest.raises(StartupError, match=r"layers\.1\.mlp\.experts\.down_proj_scales are not a pair"):
+    with pytest.raises(StartupError, match=r"layers\.1\.mlp\.experts\.down_proj_blocks .* its scales is missing"):
         planned(path.parent)

@@ -70,7 +70,7 @@ def test_a_sliding_window_that_no_layer_uses_is_accepted(read, window):
         ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor must have 4 values"),
         ({"partial_rotary_factor": 0.5}, "Partial RoPE"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq.*unquantised"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*unquantised"),
         ({"layer_types": ["full_attention", "sliding_attention", "full_attention"]}, "'sliding_attention'.*layer 1"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": "100"}, "vocab_size must be a positive number"),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from baton.engine._batch import Batch
+from baton.engine.quantised import Quantised
 from baton.models import Activation, Routing
 
 
@@ -20,6 +21,7 @@ class Matrix(NamedTuple):
     shape: tuple[int, int]  # Outputs, inputs.
     dtype: torch.dtype  # bfloat16 if the whole checkpoint is, and else float32. Either holds every value exactly.
     read: Callable[[], Tensor]  # The result may be a view of a file. Copy it to keep it.
+    quantised: Quantised | None = None  # The same values as codes, for a back end that can keep them so.
 
 
 class Linear(Protocol):
