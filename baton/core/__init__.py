@@ -4,6 +4,7 @@ from baton.core._errors import BatonError, RequestError, RestartNeeded, StartupE
 from baton.core._graph_rule import GraphRule, power_of_two
 from baton.core._request import AttemptId, FinishReason, Request, never_fits
 from baton.core._roles import KINDS, ROLES, Kind, Role, member_id
+from baton.core._state import StateShape, StateStore
 from baton.core._step import (
     DeviceBytes,
     Grammar,
@@ -49,6 +50,8 @@ __all__ = [
     "Shard",
     "Slice",
     "StartupError",
+    "StateShape",
+    "StateStore",
     "StepRunner",
     "Window",
     "member_id",

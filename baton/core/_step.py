@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal, NamedTuple, Protocol
 
+from baton.core._state import StateShape, StateStore
+
 KVDtype = Literal["auto", "fp8", "int8"]  # auto is the dtype of the model.
 
 
@@ -62,6 +64,9 @@ class Slice:
 
     A `draft` goes on where `tokens` ends, and `stop` is then its end. A token is drawn after each of the last `draws`
     rows, for as long as the draws equal the draft.
+
+    Recurrent layers read the state of exactly `tokens[:start]` from one slot, and write that of `tokens[:stop]` to
+    the same or another. Several slices may read a slot, but no other may use one that a slice writes.
     """
 
     tokens: list[int]
@@ -75,6 +80,8 @@ class Slice:
     scored: range = range(0)  # The positions of the prompt tokens whose logprobs are wanted, within (start, stop].
     draft: tuple[int, ...] = ()  # Only with one choice.
     window_blocks: list[int] | None = None  # The table of the windowed layers, if they have a pool of their own.
+    state_from: int | None = None  # A slot of the recurrent states. None exactly where `start` is 0.
+    state_to: int | None = None
 
     @property
     def draws(self) -> int:
@@ -140,6 +147,7 @@ class KVShape:
     item_bytes: int  # Of the model's dtype.
     window: Window | None = None  # If those layers have a pool of their own.
     kv_dtype: KVDtype = "auto"
+    state: StateShape | None = None  # Of the recurrent layers, which are not among `layers`.
 
     def is_windowed(self, layer: int) -> bool:
         return self.window is not None and layer in self.window.layers
@@ -203,6 +211,10 @@ class KVStore(Protocol):
 
     @property
     def shape(self) -> KVShape: ...
+
+    @property
+    def states(self) -> StateStore | None:
+        """None unless the model has recurrent layers."""
 
     @property
     def allocate_on_device(self) -> Callable[[int], DeviceBytes] | None:

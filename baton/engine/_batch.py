@@ -1,7 +1,7 @@
 """A step's slices laid end to end, one row for each token to compute."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from baton.core import Slice
 
 BAD_WINDOW_TABLE = "a block table of the windowed layers is too short, or points outside their pool"
+NO_STATE = -1
 
 
 class Span(NamedTuple):
@@ -22,12 +23,22 @@ class Span(NamedTuple):
     table: int  # Where the sequence's block table starts in `Batch.blocks`.
 
 
+class StateSpan(NamedTuple):
+    """A slice's rows, and the slots of its recurrent state. The kernels read these fields, in order."""
+
+    row: int
+    length: int
+    source: int  # NO_STATE at a sequence's start.
+    target: int
+
+
 class Limits(NamedTuple):
     block_size: int
     num_blocks: int
     max_model_len: int
     vocab_size: int
     window_blocks: int = 0  # If the windowed layers have a pool of their own.
+    state_slots: int = 0  # If the model has recurrent layers.
 
     def check(self, slices: Sequence[Slice]) -> None:
         """Raise ValueError for what the model cannot take. `Rows.of` checks the rest."""
@@ -37,6 +48,27 @@ class Limits(NamedTuple):
             tokens = piece.between(piece.start, piece.stop + bool(piece.scored))
             if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
                 raise ValueError(f"a token lies outside the vocabulary of {self.vocab_size}")
+
+    def state_spans(self, slices: Sequence[Slice]) -> list[StateSpan]:
+        """Raise ValueError for slots that are missing, or with which one slice would spoil another's state."""
+        if not self.state_slots:
+            return []
+        spans, row, slots = [], 0, range(self.state_slots)
+        for piece in slices:
+            source, target = piece.state_from, piece.state_to
+            if piece.draft:
+                raise ValueError("a recurrent state cannot be rewound, so it takes no draft")
+            if target is None or target not in slots or not (source in slots if piece.start else source is None):
+                raise ValueError(
+                    f"tokens {piece.start} to {piece.stop} cannot go from the state in slot {source} to slot {target}, "
+                    f"in a pool of {self.state_slots}"
+                )
+            spans.append(StateSpan(row, piece.stop - piece.start, NO_STATE if source is None else source, target))
+            row += piece.stop - piece.start
+        written = {span.target for span in spans}
+        if len(written) < len(spans) or any(span.source != span.target and span.source in written for span in spans):
+            raise ValueError("a slice uses a slot of the states that another slice of its step writes")
+        return spans
 
 
 class Rows(NamedTuple):
@@ -86,6 +118,7 @@ class Batch:
     spans: list[Span]
     prompt_lens: list[int]  # Of each span's sequence.
     wanted_rows: Tensor
+    states: list[StateSpan] = field(default_factory=list, kw_only=True)  # If the model has recurrent layers.
 
     @classmethod
     def of(

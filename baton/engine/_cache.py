@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from baton.core import DeviceBytes, KVBytes, KVShape
+from baton.engine._states import StatePool
 
 _scatter: Callable[[NDArray[np.void], NDArray[np.int64], NDArray[np.void]], None]
 try:
@@ -39,6 +40,7 @@ class PagedCache:
     """
 
     allocate_on_device: Callable[[int], DeviceBytes] | None = None
+    states: StatePool | None = None
 
     def __init__(
         self, shape: KVShape, block_size: int, num_blocks: int, device: torch.device = _CPU, window_blocks: int = 0

@@ -42,11 +42,44 @@ class AttentionSpec:
     value_norm: bool = False  # An RMSNorm with no weight, over each head of the values.
     keys_as_values: bool = False  # One projection gives both, before their norms and RoPE.
     kv_from: int | None = None  # An earlier layer, whose KV this one reads. It then computes none.
+    gated: bool = False  # Each query is stored with a gate, whose sigmoid multiplies the head's result.
 
     @property
     def kv_projections(self) -> int:
         """How many follow that of the queries."""
         return 0 if self.kv_from is not None else 1 if self.keys_as_values else 2
+
+
+class RecurrenceSpec(NamedTuple):
+    """Gated DeltaNet. Queries, keys and values go through a causal convolution, and then into a matrix for each head.
+
+    The state of a key head is, in float32, a [key_dim, value_dim] matrix for each value head of its group. The last
+    `taps - 1` inputs of the convolution follow, oldest first. Each is the query, the key and the group's values.
+    """
+
+    key_heads: int
+    group: int  # The value heads that share a key head.
+    key_dim: int
+    value_dim: int
+    taps: int
+    stored_by_key_head: bool = False  # The input projections are fused, with each key head's outputs together.
+
+    @property
+    def value_heads(self) -> int:
+        return self.key_heads * self.group
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution, for one key head."""
+        return 2 * self.key_dim + self.group * self.value_dim
+
+    @property
+    def matrix_floats(self) -> int:
+        return self.group * self.key_dim * self.value_dim
+
+    @property
+    def state_floats(self) -> int:
+        return self.matrix_floats + (self.taps - 1) * self.channels
 
 
 class Routing(NamedTuple):
@@ -64,6 +97,7 @@ class MlpSpec:
     bias: bool = False  # Of a router too.
     routing: Routing | None = None
     shared: "MlpSpec | None" = None  # A plain MLP beside the experts, which every token goes through.
+    gates_shared: bool = False  # The sigmoid of one more projection multiplies that MLP's result.
 
 
 class Norms(NamedTuple):
@@ -93,6 +127,7 @@ class LayerSpec:
     norms: Norms = field(default_factory=Norms)
     branches: Branches | None = None
     scaled: bool = False  # It ends by multiplying the whole stream by a stored number.
+    is_recurrent: bool = False  # The decoder's `recurrence` takes the place of `attention`.
 
 
 class Stored(NamedTuple):
@@ -147,12 +182,20 @@ class Decoder:
     logit_cap: float | None = None  # A soft cap, as in attention.
     query_scaling: QueryScaling | None = None
     layer_input_size: int = 0  # Each token then has an embedding for each layer too, as in Gemma 4.
+    recurrence: RecurrenceSpec | None = None
     names: Names = field(default_factory=Names)
+    stacked_names: Names | None = None  # For the releases that store all of a layer's experts in one tensor.
 
     @property
     def kv_layers(self) -> tuple[int, ...]:
         """The layers that write KV, in the order of their places in the cache."""
-        return tuple(index for index, layer in enumerate(self.layers) if layer.attention.kv_from is None)
+        attending = ((index, layer) for index, layer in enumerate(self.layers) if not layer.is_recurrent)
+        return tuple(index for index, layer in attending if layer.attention.kv_from is None)
+
+    @property
+    def recurrent_layers(self) -> tuple[int, ...]:
+        """In the order of their places in a state."""
+        return tuple(index for index, layer in enumerate(self.layers) if layer.is_recurrent)
 
     def cache_place(self, index: int) -> int:
         """Of the KV that a layer reads."""

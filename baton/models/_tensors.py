@@ -2,17 +2,20 @@
 
 Ranks divide a model as in Megatron-LM. Each holds some outputs of the q, k, v, gate and up projections, and the
 matching inputs of the two that follow them, whose results are then summed over the ranks. Every expert is divided so.
-A rank also holds some rows of the embedding and of the head.
+A rank also holds some rows of the embedding and of the head, and some key heads of a recurrent layer.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 from baton.core import Shard
-from baton.models._decoder import Branches, Decoder, MlpSpec, Names, Stored
+from baton.models._decoder import Branches, Decoder, MlpSpec, Names, RecurrenceSpec, Stored
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+
+_Rows = tuple[str, int, slice]  # A module, the number of its outputs, and some of them.
 
 
 class Piece(NamedTuple):
@@ -56,6 +59,9 @@ class LayerWeights(NamedTuple):
     branches: tuple[Weight, ...] = ()  # In the order of `Branches`.
     layer_input: tuple[Weight, ...] = ()  # Its gate, its projection and its norm. Every rank has them whole.
     scale: Weight | None = None
+    gates: Projection | None = None  # Of attention's result, or those that a `Recurrence` takes.
+    shared_gate: Projection | None = None
+    recurrence: tuple[Weight, ...] = ()  # The convolution, the logs of the rates of decay, their biases, and the norm.
 
 
 class _Cut(NamedTuple):
@@ -103,6 +109,11 @@ def layer_weights(model: Decoder, index: int, shard: Shard) -> LayerWeights:
     parts = [queries, *[keys] * attention.kv_projections]
     qkv = names.qkv._replace(modules=names.qkv.modules[: len(parts)])
     weight, bias = _projection(prefix, qkv, parts, hidden, attention.qkv_bias)
+    gates = None
+    if attention.gated:
+        own, gated = _by_head(prefix + qkv.modules[0], heads, [dim, dim])
+        others = [(prefix + module, keys.total, keys.at()) for module in qkv.modules[1:]]
+        (weight, bias), gates = (_of_rows(rows, hidden, attention.qkv_bias) for rows in (own + others, gated))
     turning = sum(len(part.own) for part in parts[:2])
     normed = {
         "each head": {"q": _Cut.whole(dim), "k": _Cut.whole(dim)},
@@ -112,7 +123,8 @@ def layer_weights(model: Decoder, index: int, shard: Shard) -> LayerWeights:
 
     experts = [(each, mlp.routing.experts) for each in range(mlp.routing.experts)] if mlp.routing else [None]
     gate_up, down = (names.expert_gate_up, names.expert_down) if mlp.routing else (names.gate_up, names.down)
-    return LayerWeights(
+    shared_gate = [(f"{prefix}mlp.shared_expert_gate", 1, slice(0, 1, 1))]
+    weights = LayerWeights(
         norms=tuple(_plain(f"{prefix}{name}.weight", hidden) if name else None for name in layer.norms),
         qkv=Projection(paired(weight, turning), bias and paired(bias, turning)),
         qk_norms=tuple(
@@ -128,7 +140,12 @@ def layer_weights(model: Decoder, index: int, shard: Shard) -> LayerWeights:
         branches=_branches(prefix, layer.branches, hidden, len(experts)) if layer.branches else (),
         layer_input=_layer_input(prefix, _Cut.whole(model.layer_input_size), hidden) if model.layer_input_size else (),
         scale=_plain(f"{prefix}layer_scalar", _Cut.whole(1)) if layer.scaled else None,
+        gates=gates,
+        shared_gate=_of_rows(shared_gate, hidden) if mlp.gates_shared else None,
     )
+    if layer.is_recurrent and model.recurrence:
+        return _recurrent(weights, f"{prefix}linear_attn.", model.recurrence, hidden, shard)
+    return weights
 
 
 def weights_in(tree: object) -> Iterator[Weight]:
@@ -145,6 +162,51 @@ def stored_shapes(model: Decoder) -> dict[str, tuple[int, ...]]:
     layers = (layer_weights(model, index, Shard()) for index in range(len(model.layers)))
     weights = weights_in((model_weights(model, Shard()), *layers))
     return {piece.name: piece.shape for weight in weights for piece in weight.pieces}
+
+
+def _recurrent(others: LayerWeights, prefix: str, spec: RecurrenceSpec, hidden: _Cut, shard: Shard) -> LayerWeights:
+    """Put a recurrence in the place of attention. Its inputs get one order, however they are stored."""
+    key_heads = _Cut(spec.key_heads, shard.part(spec.key_heads))
+    keys, heads = key_heads.times(spec.key_dim), key_heads.times(spec.group)
+    values, channels = heads.times(spec.value_dim), spec.key_heads * spec.channels
+    convolved = [keys.at(), keys.at(keys.total), values.at(2 * keys.total)]
+    if spec.stored_by_key_head:
+        widths = [spec.key_dim] * 2 + [spec.group * spec.value_dim] * 2
+        inputs = list(chain(*_by_head(f"{prefix}in_proj_qkvz", key_heads, widths)))
+        gates = list(chain(*_by_head(f"{prefix}in_proj_ba", key_heads, [spec.group] * 2)))
+    else:
+        inputs = [(f"{prefix}in_proj_qkv", channels, rows) for rows in convolved]
+        inputs.append((f"{prefix}in_proj_z", values.total, values.at()))
+        gates = [(f"{prefix}in_proj_{kind}", heads.total, heads.at()) for kind in "ba"]
+    taps = tuple(Piece(f"{prefix}conv1d.weight", (channels, 1, spec.taps), (rows,)) for rows in convolved)
+    return others._replace(
+        qkv=_of_rows(inputs, hidden),
+        qk_norms=(),
+        output=_projection(prefix, Stored(("out_proj",)), [hidden], values, has_bias=False),
+        gates=_of_rows(gates, hidden),
+        recurrence=(
+            Weight((len(key_heads.own) * spec.channels, 1, spec.taps), taps),
+            _plain(f"{prefix}A_log", heads),
+            _plain(f"{prefix}dt_bias", heads),
+            _plain(f"{prefix}norm.weight", _Cut.whole(spec.value_dim)),
+        ),
+    )
+
+
+def _by_head(module: str, heads: _Cut, widths: list[int]) -> list[list[_Rows]]:
+    """The rows of each part, in a module that has all the parts of one head, and then those of the next."""
+    step = sum(widths)
+    return [
+        [(module, heads.total * step, slice(head * step + start, head * step + stop, 1)) for head in heads.own]
+        for start, stop in pairwise(accumulate(widths, initial=0))
+    ]
+
+
+def _of_rows(rows: list[_Rows], inputs: _Cut, has_bias: bool = False) -> Projection:
+    outputs = sum(own.stop - own.start for _, _, own in rows)
+    weight = tuple(Piece(f"{module}.weight", (total, inputs.total), (own, inputs.at())) for module, total, own in rows)
+    bias = tuple(Piece(f"{module}.bias", (total,), (own,)) for module, total, own in rows)
+    return Projection(Weight((outputs, len(inputs.own)), weight), Weight((outputs,), bias) if has_bias else None)
 
 
 def _shared_mlp(prefix: str, names: Names, mlp: MlpSpec, hidden: _Cut, shard: Shard) -> tuple[Projection, ...]:

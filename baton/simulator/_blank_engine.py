@@ -25,6 +25,7 @@ class BlankEngine:
     guides = _BlankGuide()
     graph_steps = 0
     allocate_on_device = None
+    states = None
     shape = KVShape(layers=1, heads=1, head_dim=1, item_bytes=1)
 
     def __init__(self, window: Window | None = None) -> None:

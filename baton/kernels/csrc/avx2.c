@@ -11,6 +11,7 @@
 
 #include "attention.h"
 #include "mixture.h"
+#include "recurrence.h"
 
 static bool runnable(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 

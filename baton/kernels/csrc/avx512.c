@@ -22,6 +22,7 @@
 
 #include "attention.h"
 #include "mixture.h"
+#include "recurrence.h"
 
 /* Every processor with VNNI has the rest of the target. */
 static bool runnable(void) { return __builtin_cpu_supports(FEATURE) && __builtin_cpu_supports("fma"); }

@@ -96,6 +96,29 @@ typedef struct {
     float scale, cap;          /* Scores are scaled, and then become cap * tanh(score / cap), unless that is 0. */
 } Attention;
 
+/* As in `baton.engine._batch`. A source below 0 is none, and a span with no rows does nothing. */
+typedef struct {
+    int64_t row, count, source, target;
+} StateSpan;
+
+/* One layer's Gated DeltaNet, as `Recurrence` and `RecurrentLayer` describe it in Python. */
+typedef struct {
+    float *out;
+    const float *x, *gates;
+    float *states; /* This layer's part of slot 0. */
+    const float *taps, *rates, *biases, *norm;
+    const StateSpan *spans;
+    long span_count, slot_floats, key_heads, group, key_dim, value_dim, tap_count;
+    float eps;
+} Recurrence;
+
+/* out[rows, width] = x * sigmoid(gates). A row has a gate for each value, or one for all. */
+typedef struct {
+    float *out;
+    const float *x, *gates;
+    long rows, width, gate_width;
+} Gate;
+
 /* The kernels for one instruction set. Each returns false if it could not allocate its scratch memory. */
 typedef struct {
     const char *name;
@@ -107,11 +130,13 @@ typedef struct {
     bool (*wide_norm)(const WideNorm *, int threads);
     bool (*activate)(const Activate *, int threads);
     bool (*attention)(const Attention *, int threads);
+    bool (*recurrence)(const Recurrence *, int threads);
+    bool (*gate)(const Gate *, int threads);
     /* Null where the instructions have no products of 16-bit pairs. */
     bool (*pack_integers)(const Matmul *, int threads);
 } Variant;
 
-#define KERNELS linear, mixture, norm, wide_norm, activate, attention
+#define KERNELS linear, mixture, norm, wide_norm, activate, attention, recurrence, gate
 
 extern const Variant avx512_variant, avx2_variant, portable_variant;
 

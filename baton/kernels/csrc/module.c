@@ -80,6 +80,8 @@ typedef struct Call {
         WideNorm WideNorm;
         Activate Activate;
         Attention Attention;
+        Recurrence Recurrence;
+        Gate Gate;
     };
 } Call;
 
@@ -132,6 +134,10 @@ EXPORT(attention, Attention, "O&O&O&O&O&O&O&O&O&llllllpifO&O&lff", ADDRESS(out),
        ADDRESS(q_norm), ADDRESS(k_norm), ADDRESS(cos), ADDRESS(sin), ADDRESS(spans), ADDRESS(blocks), &job.span_count,
        &job.heads, &job.kv_heads, &job.head_dim, &job.block_size, &job.pool_slots, &job.bfloat16, &job.eight_bits,
        &job.eps, ADDRESS(query_scales), ADDRESS(sinks), &job.window, &job.scale, &job.cap)
+EXPORT(recurrence, Recurrence, "O&O&O&O&O&O&O&O&O&lllllllf", ADDRESS(out), ADDRESS(x), ADDRESS(gates), ADDRESS(states),
+       ADDRESS(taps), ADDRESS(rates), ADDRESS(biases), ADDRESS(norm), ADDRESS(spans), &job.span_count, &job.slot_floats,
+       &job.key_heads, &job.group, &job.key_dim, &job.value_dim, &job.tap_count, &job.eps)
+EXPORT(gate, Gate, "O&O&O&lll", ADDRESS(out), ADDRESS(x), ADDRESS(gates), &job.rows, &job.width, &job.gate_width)
 
 static PyMethodDef functions[] = {
     {"variants", variants, METH_NOARGS, "The variants that this processor can run, best first."},
@@ -147,6 +153,8 @@ static PyMethodDef functions[] = {
     {"wide_norm", wide_norm, METH_VARARGS, NULL},
     {"activate", activate, METH_VARARGS, NULL},
     {"attention", attention, METH_VARARGS, NULL},
+    {"recurrence", recurrence, METH_VARARGS, NULL},
+    {"gate", gate, METH_VARARGS, NULL},
     {0},
 };
 

@@ -5,6 +5,7 @@
 
 #include "attention.h"
 #include "mixture.h"
+#include "recurrence.h"
 
 static bool runnable(void) { return true; }
 

@@ -18,6 +18,7 @@ class Step(NamedTuple):
     slices: list[tuple[int, int, int, list[int], list[int], int, int, range | None, tuple[int, ...]]]
     # With windowed layers, for each slice: how much of the last step's table of those stands, and what follows.
     window_blocks: list[tuple[int, list[int]]]
+    states: list[tuple[int | None, int]]  # With recurrent layers, for each slice: the slots that it reads and writes.
 
 
 class StepWriter:
@@ -27,7 +28,7 @@ class StepWriter:
         self._window_tables: list[tuple[list[int], int]] = []  # The last step's, and their lengths. They only grow.
 
     def write(self, slices: Sequence[Slice]) -> Step:
-        last, self._last, step = self._last, {}, Step([], [])
+        last, self._last, step = self._last, {}, Step([], [], [])
         tables, self._window_tables = self._window_tables, []
         for index, piece in enumerate(slices):
             earlier, known = last.pop(id(piece.blocks), (-1, []))
@@ -43,6 +44,8 @@ class StepWriter:
                 kept = tables[earlier][1] if earlier >= 0 and tables[earlier][0] is table else 0
                 step.window_blocks.append((kept, table[kept:]))
                 self._window_tables.append((table, len(table)))
+            if piece.state_to is not None:
+                step.states.append((piece.state_from, piece.state_to))
         return step
 
 
@@ -64,5 +67,7 @@ class StepReader:
                 kept, rest = step.window_blocks[len(self._last)]
                 piece.window_blocks = table = (kept and last[earlier].window_blocks) or []
                 table += rest
+            if step.states:
+                piece.state_from, piece.state_to = step.states[len(self._last)]
             self._last.append(piece)
         return self._last

@@ -3,5 +3,6 @@
 from baton.engine.backends.cuda._cache import DeviceCache
 from baton.engine.backends.cuda._device import Device, is_out_of_memory, open_device
 from baton.engine.backends.cuda._layout import Tiling
+from baton.engine.backends.cuda._states import DeviceStates
 
-__all__ = ["Device", "DeviceCache", "Tiling", "is_out_of_memory", "open_device"]
+__all__ = ["Device", "DeviceCache", "DeviceStates", "Tiling", "is_out_of_memory", "open_device"]

@@ -17,7 +17,7 @@ from baton.engine.backends.cuda._rows import PackedRows
 from baton.models import ModelSpec
 
 _Words = TypeVar("_Words")
-TASK_WORDS, MERGE_WORDS = 6, 3
+TASK_WORDS, MERGE_WORDS, STATE_WORDS = 6, 3, 4
 _LEAST_SIDE = 16  # Of a matrix that Triton multiplies.
 _PROGRAMS_EACH = 8  # How many programs a step's parts should give each processor, so that all end at about one time.
 _PART_KEYS = 128  # A part is a multiple of this many keys, so that it repays its program and fills the kernel's tiles.
@@ -32,6 +32,7 @@ class Sections(NamedTuple, Generic[_Words]):
     tiles: _Words  # Tasks: some tokens of a prefill, with all the keys that they see.
     parts: _Words  # Tasks: a lone token, with a part of its keys, so that a few long decodes still fill the device.
     merges: _Words  # For each lone token: its row, and the start and stop of its entries in `parts`.
+    states: _Words  # A `StateSpan` for each slice, if the model has recurrent layers. One of length 0 is empty.
     blocks: _Words
 
 
@@ -40,6 +41,7 @@ class Sizes(NamedTuple):
     tiles: int
     parts: int
     merges: int
+    states: int = 0
 
     @property
     def fixed_words(self) -> int:
@@ -53,6 +55,7 @@ class Sizes(NamedTuple):
 @lru_cache(maxsize=64)
 def _places(sizes: Sizes) -> list[slice]:
     lengths = [*[sizes.rows] * 3, sizes.tiles * TASK_WORDS, sizes.parts * TASK_WORDS, sizes.merges * MERGE_WORDS]
+    lengths.append(sizes.states * STATE_WORDS)
     # Multiples of 16 bytes, since Triton compiles a kernel again for a pointer that is aligned otherwise.
     *starts, end = accumulate((-(-length // 4) * 4 for length in lengths), initial=0)
     return [*(slice(start, start + length) for start, length in zip(starts, lengths, strict=True)), slice(end, None)]
@@ -92,18 +95,19 @@ class Tiling:
     tile_tokens: int
     spare_parts: int  # A step has at most this many more parts than lone tokens.
     max_sequences: int
+    has_states: bool = False
 
     @classmethod
     def of(cls, spec: ModelSpec, item_bytes: int, processors: int, max_sequences: int) -> "Tiling":
         tile_tokens = TileShape.of(spec, item_bytes).tile_queries // (spec.heads // spec.kv_heads)
-        return cls(tile_tokens, -(-_PROGRAMS_EACH * processors // spec.kv_heads), max_sequences)
+        return cls(tile_tokens, -(-_PROGRAMS_EACH * processors // spec.kv_heads), max_sequences, bool(spec.recurrence))
 
     def sizes(self, bucket: int) -> Sizes:
         """Room for any step of up to `bucket` tokens and `max_sequences` slices."""
         sequences = min(bucket, self.max_sequences)
         prefills = min(sequences, bucket // 2)  # Each has at least two tokens, of which the first opens a tile.
         tiles = prefills and prefills + (bucket - prefills) // self.tile_tokens
-        return Sizes(bucket, tiles, sequences + self.spare_parts, sequences)
+        return Sizes(bucket, tiles, sequences + self.spare_parts, sequences, sequences * self.has_states)
 
     def lay_out(self, rows: PackedRows, bucket: int | None) -> Layout:
         """Padded to the bucket, or without one as small as can be."""
@@ -111,14 +115,15 @@ class Tiling:
         only_decodes = len(spans) == len(rows.tokens)
         tiles = spans[:0] if only_decodes else self._tiles(spans[lengths > 1])
         parts, merges = self._parts(spans if only_decodes else spans[lengths == 1])
-        sizes = self.sizes(bucket) if bucket else Sizes(len(rows.tokens), len(tiles), len(parts), len(merges))
+        states = np.array(rows.states, np.int64)
+        sizes = self.sizes(bucket) if bucket else Sizes(*map(len, (rows.tokens, tiles, parts, merges, states)))
         fixed_words, count = sizes.fixed_words, len(rows.tokens)
         words = np.empty(fixed_words + len(rows.blocks), np.int32)
         words[:fixed_words] = 0
         at = sizes.cut(words)
         at.tokens[:count], at.positions[:count], at.blocks[:] = rows.tokens, rows.positions, rows.blocks
         at.tables[:count], at.tables[count:] = spans[:, 3].repeat(lengths), -1
-        for section, tasks in (at.tiles, tiles), (at.parts, parts), (at.merges, merges):
+        for section, tasks in (at.tiles, tiles), (at.parts, parts), (at.merges, merges), (at.states, states):
             section[: tasks.size] = tasks.ravel()
         return Layout(sizes, words, rows.window_blocks)
 

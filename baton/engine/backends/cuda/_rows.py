@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.core import Slice
-from baton.engine._batch import BAD_WINDOW_TABLE, Limits, Rows, Span
+from baton.engine._batch import BAD_WINDOW_TABLE, Limits, Rows, Span, StateSpan
 
 _Table = tuple[list[int], bytes, int]  # Block numbers that have been checked, the same as int32, and the last index.
 
@@ -22,6 +22,7 @@ class PackedRows(NamedTuple):
     spans: NDArray[np.int64]
     wanted: NDArray[np.int64]
     window_blocks: NDArray[np.int32] | None = None  # As `blocks`, if the windowed layers have a pool of their own.
+    states: Sequence[StateSpan] = ()
 
 
 class _Tables:
@@ -62,7 +63,7 @@ class RowPacker:
 
     def pack(self, slices: Sequence[Slice]) -> PackedRows:
         """Raise ValueError as `Limits.check` and `Batch.of` do."""
-        rows = self._rows(slices)
+        rows = self._rows(slices)._replace(states=self._limits.state_spans(slices))
         return rows._replace(window_blocks=self._window_blocks(slices)) if self._limits.window_blocks else rows
 
     def _rows(self, slices: Sequence[Slice]) -> PackedRows:
@@ -93,7 +94,7 @@ class RowPacker:
 
     def _leading_decodes(self, slices: Sequence[Slice]) -> tuple[list[int], list[int], bytes]:
         """The tokens, positions and joined tables of the slices before the first that is not a valid decode."""
-        block_size, _, max_model_len, vocab_size, _ = self._limits
+        block_size, _, max_model_len, vocab_size, *_ = self._limits
         self._tables.sweep(piece.blocks for piece in slices)
         tokens, starts, tables, find = [], [], [], self._tables.known.get
         for piece in slices:
