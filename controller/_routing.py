@@ -88,7 +88,7 @@ class Router:
         if not self._budget.has_ready("decode", pool):  # First, since a request that waits asks at every tick.
             return None
         tokens = request.prompt + outputs[0] if outputs[0] else request.prompt
-        holders = self._budget.cache.holders(tokens, request.cache_salt)
+        holders = self._budget.cache.holders(tokens, request.cache_key)
         priority = request.priority
         decode = self._budget.pick("decode", pool, holders, (), priority)
         assert decode, "a ready node was not picked"

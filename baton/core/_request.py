@@ -27,6 +27,12 @@ class Request:
     scores_prompt: bool = False  # The logprobs of the prompt's own tokens are wanted.
     is_open_ended: bool = False  # The client set no `max_tokens`, so the output may also end where a KV pool does.
     priority: int = 0  # Lower is more urgent.
+    adapter: str = ""  # The digest of its LoRA adapter, or empty for the base model.
+
+    @property
+    def cache_key(self) -> str:
+        """Requests share cached KV only if this is equal. A digest has no colon, so no salt can pose as one."""
+        return f"{self.adapter}:{self.cache_salt}" if self.adapter or self.cache_salt else ""
 
     @property
     def kv_tokens(self) -> int:

@@ -16,6 +16,7 @@ def write_request(message: pb.Request, request: Request) -> None:
     message.stop_token_ids.extend(request.stop_token_ids)
     message.max_tokens, message.cache_salt = request.max_tokens, request.cache_salt
     message.scores_prompt, message.priority = request.scores_prompt, request.priority
+    message.adapter = request.adapter
     for name in _SAMPLING_SCALARS:
         setattr(message.sampling, name, getattr(request.sampling, name))
     message.sampling.logit_bias.update(dict(request.sampling.logit_bias))
@@ -47,6 +48,7 @@ def read_request(message: pb.Request) -> Request:
         grammar,
         message.scores_prompt,
         priority=message.priority,
+        adapter=message.adapter,
     )
 
 

@@ -72,7 +72,7 @@ class Dispatch(_message.Message):
     def __init__(self, number: _Optional[int] = ..., age_s: _Optional[float] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., receiver: _Optional[_Union[Receiver, _Mapping]] = ..., scores_held: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("prompt", "max_tokens", "sampling", "stop_token_ids", "cache_salt", "grammar", "end_tokens", "scores_prompt", "priority")
+    __slots__ = ("prompt", "max_tokens", "sampling", "stop_token_ids", "cache_salt", "grammar", "end_tokens", "scores_prompt", "priority", "adapter")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +82,7 @@ class Request(_message.Message):
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SCORES_PROMPT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     prompt: bytes
     max_tokens: int
     sampling: Sampling
@@ -91,7 +92,8 @@ class Request(_message.Message):
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
     scores_prompt: bool
     priority: int
-    def __init__(self, prompt: _Optional[bytes] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scores_prompt: _Optional[bool] = ..., priority: _Optional[int] = ...) -> None: ...
+    adapter: str
+    def __init__(self, prompt: _Optional[bytes] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., grammar: _Optional[str] = ..., end_tokens: _Optional[_Iterable[int]] = ..., scores_prompt: _Optional[bool] = ..., priority: _Optional[int] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty", "wants_logprob", "top_logprobs", "min_p", "logit_bias", "min_tokens", "barred_tokens", "allowed_bits", "bad_sequences")
@@ -221,9 +223,11 @@ class Failure(_message.Message):
         TRANSFER_FAILED: _ClassVar[Failure.Code]
         RESOURCE_EXHAUSTED: _ClassVar[Failure.Code]
         GRAMMAR_FAILED: _ClassVar[Failure.Code]
+        ADAPTER_MISSING: _ClassVar[Failure.Code]
     TRANSFER_FAILED: Failure.Code
     RESOURCE_EXHAUSTED: Failure.Code
     GRAMMAR_FAILED: Failure.Code
+    ADAPTER_MISSING: Failure.Code
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]

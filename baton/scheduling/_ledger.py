@@ -108,7 +108,7 @@ class Ledger:
             return False
         # The cache holds no logits, so a hit must end before the token that predicts the first unscored one.
         tokens = sequence.tokens[: sequence.unscored.start] if sequence.unscored else sequence.tokens
-        chain = self.cache.match(tokens, sequence.request.cache_salt)
+        chain = self.cache.match(tokens, sequence.request.cache_key)
         hit = [link.block for link in chain] if self._config.prefix_caching else self._held_by_sibling(sequence)
         matched = len(hit)
         if windows := self.windows:
@@ -151,7 +151,7 @@ class Ledger:
         if self._config.prefix_caching:
             known = sequence.cache_tip.depth if sequence.cache_tip else 0
             sequence.cache_tip = tip = self.cache.extend(
-                sequence.cache_tip, sequence.tokens, sequence.blocks, sequence.computed, sequence.request.cache_salt
+                sequence.cache_tip, sequence.tokens, sequence.blocks, sequence.computed, sequence.request.cache_key
             )
             for index, block in enumerate(sequence.blocks[known : tip.depth], known):
                 self.pool.supersede(block)
@@ -207,7 +207,7 @@ class Ledger:
         if not count or not self._config.prefix_caching:
             return not count or count <= len(self._held_by_sibling(sequence))
         if sequence.hashes is None:
-            sequence.hashes = list(prompt_hashes(sequence.tokens, self._config.block_size, sequence.request.cache_salt))
+            sequence.hashes = list(prompt_hashes(sequence.tokens, self._config.block_size, sequence.request.cache_key))
         link = self.cache.candidate(sequence.hashes[count - 1]) if count <= len(sequence.hashes) else None
         return link is not None and self.pool.is_held(link.block)
 

@@ -58,7 +58,7 @@ def test_the_controller_and_the_nodes_name_blocks_alike():
     sim = Sim(**EXAMPLE)
     hits(sim, prompt(13), cache_salt="tenant")
     assert list(sim.nodes["prefill-0"].core.scheduler.ledger.cache.hashes()) == list(
-        prompt_hashes(prompt(13), 4, "tenant")
+        prompt_hashes(prompt(13), 4, sim.clients[0].request.cache_key)
     )
 
 
