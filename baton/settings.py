@@ -21,7 +21,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from baton.core import MOST_RANKS, ROLES, GraphRule, Role, StartupError, Window
+from baton.core import MOST_RANKS, ROLES, GraphRule, KVDtype, Role, StartupError, Window
 
 DispatchMethod = Literal["total_tokens", "total_requests", "round_robin", "cache_aware"]
 KvTransport = Literal["grpc", "nixl"]
@@ -265,6 +265,7 @@ class SchedulingSettings(NodeSettings):
         "fcfs", description="priority serves first the requests whose `priority` field is lowest."
     )
     max_model_len: Tokens | None = Field(None, description="Most tokens in a prompt plus its output.")
+    kv_cache_dtype: KVDtype = Field("auto", description="fp8 and int8 keep KV in 8 bits. auto is the model's dtype.")
     prefill_set: NodeSettings = Field(NodeSettings(), description="A setting for prefill nodes only. Repeatable.")
     decode_set: NodeSettings = Field(NodeSettings(), description="A setting for decode nodes only. Repeatable.")
     role_switching: bool = Field(False, description="Switch nodes between prefill and decode as the traffic changes.")

@@ -26,7 +26,10 @@ def testbed_options(command: CommandT) -> CommandT:
 
 
 def choose_testbed(flags: Flags, model: str | None) -> Testbed:
-    path, link_rate = flags["profile"], flags["link_rate"]
+    path, link_rate, kv_dtype = flags["profile"], flags["link_rate"], flags["kv_cache_dtype"] or "auto"
+    if kv_dtype != "auto" and not (flags["gpu"] or model):
+        fix = "Calibrate a cluster that has it, and drop it here" if path else "Give --gpu or --model"
+        raise StartupError(f"--kv-cache-dtype {kv_dtype} changes only costs and pools that are calculated. {fix}.")
     if path and (flags["gpu"] or model):
         raise StartupError(
             f"--profile has its own costs, and {'--gpu' if flags['gpu'] else '--model'} calculates others. Drop one."
@@ -34,7 +37,8 @@ def choose_testbed(flags: Flags, model: str | None) -> Testbed:
     if path:
         testbed = Testbed(load_profile(path), is_measured=True)
     elif flags["gpu"] or model:
-        testbed = Testbed.calculate(find_gpu(flags["gpu"] or _USUAL_GPU), model, find_spec(model) if model else None)
+        gpu = find_gpu(flags["gpu"] or _USUAL_GPU)
+        testbed = Testbed.calculate(gpu, model, find_spec(model) if model else None, kv_dtype)
     else:
         testbed = Testbed(Profile())
     if link_rate is None:

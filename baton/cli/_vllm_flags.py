@@ -33,13 +33,14 @@ NEEDLESS = {
         "distributed-executor-backend=mp|ray|uni safetensors-load-strategy=* max-parallel-loading-workers=*"
     ),
     "it recomputes a preempted sequence": "swap-space=*",
+    "it scales each token's 8-bit KV by itself": "calculate-kv-scales",
     "its log has no prompts, access lines or periodic figures": (
         "disable-log-stats disable-uvicorn-access-log uvicorn-log-level=* max-log-len=* use-tqdm-on-load"
     ),
     "it does so anyway": (
         "enable-prompt-tokens-details enable-request-id-headers enable-ssl-refresh max-model-len=auto|-1 "
         "pipeline-parallel-size=1 data-parallel-size=1 nnodes=1 api-server-count=1 cpu-offload-gb=0 "
-        "kv-cache-dtype=auto load-format=hf|safetensors config-format=auto|hf tokenizer-mode=auto|hf "
+        "load-format=hf|safetensors config-format=auto|hf tokenizer-mode=auto|hf "
         "generation-config=auto model-impl=auto|vllm runner=auto|generate task=auto|generate stream-interval=1 "
         "chat-template-content-format=auto|string guided-decoding-backend=auto|guidance ssl-cert-reqs=0 "
         "long-prefill-token-threshold=0"
@@ -58,7 +59,10 @@ REFUSED = {
     "Use --controllers.": "api-server-count",
     "Use --num-blocks.": "kv-cache-memory-bytes",
     "Use --prefill-chunk-size.": "long-prefill-token-threshold",
-    "Baton quantises nothing. Drop it, and serve an unquantised checkpoint.": "quantization kv-cache-dtype",
+    "Baton quantises nothing. Drop it, and serve an unquantised checkpoint.": "quantization",
+    "Use --kv-cache-dtype fp8, which is e4m3, or int8. auto follows --dtype.": (
+        "kv-cache-dtype=fp8_e4m3|fp8_e5m2|fp8_inc|fp8_ds_mla|bfloat16|float16"
+    ),
     "Merge the adapter into the model, and serve that.": "enable-lora lora-modules max-loras max-lora-rank",
     "Use --speculative-config.": (
         "speculative-model num-speculative-tokens ngram-prompt-lookup-min ngram-prompt-lookup-max"

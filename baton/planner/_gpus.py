@@ -42,7 +42,7 @@ def find_gpu(name: str) -> Gpu:
     return gpu
 
 
-def calculate_costs(spec: ModelSpec, gpu: Gpu, link_gb_per_s: float) -> Costs:
+def calculate_costs(spec: ModelSpec, gpu: Gpu, link_gb_per_s: float, kv_bytes: int) -> Costs:
     byte_s = 1 / (1e9 * gpu.memory_gb_per_s * _MEMORY_SHARE)
     product_s = 2 / (1e12 * gpu.tflop_per_s * _ARITHMETIC_SHARE)
     layers, table = len(spec.layers), spec.vocab_size * spec.hidden_size
@@ -50,7 +50,7 @@ def calculate_costs(spec: ModelSpec, gpu: Gpu, link_gb_per_s: float) -> Costs:
     routing = next((layer.mlp.routing for layer in spec.layers if layer.mlp.routing), None)
     share = routing.active / routing.experts if routing and routing.active < routing.experts else 0
     experts = (spec.parameter_count - spec.active_parameter_count) / (1 - share)
-    kv_bytes, window = spec.kv_shape(DTYPE).token_bytes, spec.window
+    window = spec.window
     return Costs(
         step_s=(spec.parameter_count - experts - tables + table) * _ITEM_BYTES * byte_s + layers * _LAYER_S,
         token_s=(spec.active_parameter_count - tables) * product_s,

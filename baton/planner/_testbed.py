@@ -5,7 +5,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Self
 
-from baton.core import ROLES, Role, StartupError
+from baton.core import ROLES, KVDtype, Role, StartupError
 from baton.launch.planning import Machine, make_plan
 from baton.models import ModelSpec
 from baton.planner._gpus import DTYPE, Gpu, calculate_costs
@@ -27,9 +27,12 @@ class Testbed:
     gpu: Gpu | None = None
 
     @classmethod
-    def calculate(cls, gpu: Gpu, name: str | None = None, spec: ModelSpec | None = None) -> Self:
+    def calculate(
+        cls, gpu: Gpu, name: str | None = None, spec: ModelSpec | None = None, kv_dtype: KVDtype = "auto"
+    ) -> Self:
         spec = spec or ModelSpec.read_config(Path(__file__).with_name("assumed_model.json"))
-        costs, kv_bytes = calculate_costs(spec, gpu, _LINK_GB_PER_S), spec.kv_shape(DTYPE).token_bytes
+        kv_bytes = replace(spec.kv_shape(DTYPE), kv_dtype=kv_dtype).token_bytes
+        costs = calculate_costs(spec, gpu, _LINK_GB_PER_S, kv_bytes)
         return cls(Profile(name or Profile().model, "cuda", costs, kv_token_bytes=kv_bytes), False, spec, gpu)
 
     @property

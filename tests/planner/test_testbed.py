@@ -105,3 +105,15 @@ def test_published_configs_are_simulated(invoke, name):
     result = invoke(simulate, f"--model {config} --gpu H200 --num-prompts 2 --random-output-len 9").result
     assert result["completed"] == 2
     assert 2 < result["median_itl_ms"] < 8
+
+
+def test_8_bit_kv_nearly_doubles_a_pool_and_halves_a_hand_off(invoke):
+    saved(LLAMA)
+    flags = "--model . --local-prefill never --link-rate 0.5 --num-prompts 1 --random-input-len 30000"
+    narrow, full = (invoke(simulate, f"{flags} --kv-cache-dtype {each}").result["usage"][0] for each in ("fp8", "auto"))
+    assert narrow["pool_tokens"] / full["pool_tokens"] == pytest.approx(256 / 132, rel=1e-3)
+    assert full["link_busy_s"] / narrow["link_busy_s"] == pytest.approx(256 / 132, rel=0.01)
+
+
+def test_8_bit_kv_is_refused_where_the_costs_are_not_calculated(invoke):
+    assert "Give --gpu or --model" in invoke(simulate, "--kv-cache-dtype int8").error

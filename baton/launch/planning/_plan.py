@@ -153,7 +153,8 @@ def _demand(
         return staging + drafting + reserve_bytes(sampling, dtype, step_tokens, graphs, size, sequences)
 
     own = settings.for_role(role)
-    return Demand(settings.count(role), settings.size(role), own, spec, dtype, weights, reserve, config_of, draft)
+    count, size, kv_dtype = settings.count(role), settings.size(role), settings.kv_cache_dtype
+    return Demand(count, size, own, spec, dtype, weights, reserve, config_of, draft, kv_dtype=kv_dtype)
 
 
 def _slot(

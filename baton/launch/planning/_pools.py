@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from baton.core import Role, Shard, StartupError
+from baton.core import KVDtype, KVShape, Role, Shard, StartupError
 from baton.models import ModelSpec
 from baton.settings import GPU_BUDGET, NodeSettings, SchedulerConfig
 
@@ -45,6 +45,7 @@ class Demand:
     config_of: Callable[[int, int], SchedulerConfig]  # With one pool, for its default size and `gpu_budget`.
     draft: ModelSpec | None = None  # Whole, on rank 0. Every rank is counted as that one, since their pools are alike.
     gpu_budget: int = GPU_BUDGET  # The default of --max-num-batched-tokens.
+    kv_dtype: KVDtype = "auto"  # The draft model's too.
 
     @property
     def weights(self) -> int:
@@ -73,7 +74,7 @@ class Demand:
     def blocks(self, room: int) -> int:
         """The pool that a rank gets if it may fill `room` bytes."""
         size = self.own.block_size
-        blocks = room // ((self._largest_part.kv_shape(self.dtype).token_bytes + self._draft_token_bytes) * size)
+        blocks = room // ((self._kv_shape(self._largest_part).token_bytes + self._draft_token_bytes) * size)
         if self._largest_part.window:
             blocks = bisect_right(range(1, int((blocks + 1) / _LEAST_WINDOW_SHARE)), room, key=self._bytes_of)
         return self.own.num_blocks or max(math.ceil(_LEAST_POOL_TOKENS / size), blocks)
@@ -91,13 +92,16 @@ class Demand:
 
     def _bytes_of(self, blocks: int) -> int:
         config = self.config(blocks)
-        shape = replace(self._largest_part.kv_shape(self.dtype), window=config.window)
+        shape = replace(self._kv_shape(self._largest_part), window=config.window)
         return (shape.pool_bytes(blocks, config.window_blocks) + blocks * self._draft_token_bytes) * config.block_size
 
     @property
     def _draft_token_bytes(self) -> int:
         """All its layers use the first pool's block numbers, even those with a window."""
-        return self.draft.kv_shape(self.dtype).token_bytes if self.draft else 0
+        return self._kv_shape(self.draft).token_bytes if self.draft else 0
+
+    def _kv_shape(self, spec: ModelSpec) -> KVShape:
+        return replace(spec.kv_shape(self.dtype), kv_dtype=self.kv_dtype)
 
     @cached_property
     def _largest_part(self) -> ModelSpec:
