@@ -200,6 +200,7 @@ class SchedulerConfig:
     speculation: Speculation | None = None
     window: Window | None = None  # Its layers have a pool of `window_blocks`, and `num_blocks` are for the others.
     window_blocks: int = 0
+    state_slots: int = 0  # If the model has recurrent layers: for the states of its sequences, and their snapshots.
 
     @property
     def capacity(self) -> int:

@@ -31,6 +31,7 @@ _TINY = {
     "eos_token_id": 2,
 }
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_QWEN_TOWER = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
 
 
 def tiny_checkpoint(
@@ -44,7 +45,10 @@ def tiny_checkpoint(
     if within:
         tied = config.tie_word_embeddings
         config = transformers.AutoConfig.for_model(
-            within, text_config=config, vision_config=dict(_TOWER), tie_word_embeddings=tied
+            within,
+            text_config=config,
+            vision_config=dict(_QWEN_TOWER if "qwen" in within else _TOWER),
+            tie_word_embeddings=tied,
         )
     model = _auto_model(config).from_config(config)
     generator = torch.Generator().manual_seed(seed)
@@ -55,8 +59,11 @@ def tiny_checkpoint(
                 # Above unit gain, attention is sharp and the layers outweigh the last token's own embedding. With
                 # transformers' small initial weights, a model repeats one token whatever its KV holds.
                 parameter.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
+            elif name.endswith("A_log"):  # Some heads of a recurrence remember one token, and some hundreds.
+                parameter.copy_(torch.linspace(-6, 1, len(noise)) + 0.2 * noise)
             else:
-                parameter.copy_(0.2 * noise + ("norm" in name and "gemma" not in family))  # Gemma adds the 1.
+                adds_one = family.startswith(("gemma", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+                parameter.copy_(0.2 * noise + ("norm" in name and not adds_one))
     transformers.logging.disable_progress_bar()
     model.to(stored_as).save_pretrained(folder, max_shard_size=max_shard_size)
     return Path(folder)

@@ -59,15 +59,33 @@ FAMILIES = {
     | {"family": "gpt_oss", "swiglu_limit": 2.0, "rope_parameters": _YARN | {"truncate": False}},
 }
 
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", _FULL, "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 40,  # One whole panel of the widest kernels, and a part of one.
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5},
+}
+_SHARED = _QWEN_EXPERTS | {"shared_expert_intermediate_size": 34}
+# These take no drafts, and their slices name slots.
+RECURRENT_FAMILIES = {
+    "qwen3.5": _HYBRID | _TIED | {"family": "qwen3_5_text", "attention_bias": True, "linear_conv_kernel_dim": 3},
+    "qwen3.5-moe-vision": _HYBRID | _SHARED | {"family": "qwen3_5_moe_text", "within": "qwen3_5_moe"},
+    "qwen3-next": _HYBRID | _SHARED | {"family": "qwen3_next", "norm_topk_prob": False, "mlp_only_layers": [0]},
+}
+ALL_FAMILIES = FAMILIES | RECURRENT_FAMILIES
+
 
 def family_checkpoint(tmp_path_factory, name):
-    """The folder of one of `FAMILIES`. It is written once in a process, so do not change it."""
+    """The folder of one of `ALL_FAMILIES`. It is written once in a process, so do not change it."""
     return _written(tmp_path_factory.getbasetemp() / f"family-{name}", name)
 
 
 @functools.cache
 def _written(folder, name):
-    return tiny_checkpoint(folder, **FAMILIES[name])
+    return tiny_checkpoint(folder, **ALL_FAMILIES[name])
 
 
 def logprobs_in_steps(engine, stops=(19, 20, 48, 69, 70, 71)):

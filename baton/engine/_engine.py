@@ -17,10 +17,11 @@ from baton.engine._model import Model
 from baton.engine._profile import StepProfile
 from baton.engine._sampler import results
 from baton.engine._sharding import split_model
+from baton.engine._states import StatePool
 from baton.engine._weights import Checkpoint, DummyWeights, Source
 from baton.engine.backends import Backend
 from baton.engine.backends.cpu import Arena, Lending, cpu_backend
-from baton.engine.backends.cuda import DeviceCache, Tiling, is_out_of_memory, open_device
+from baton.engine.backends.cuda import DeviceCache, DeviceStates, Tiling, is_out_of_memory, open_device
 from baton.engine.backends.reference import TorchBackend
 from baton.hardware import cpu_kernels, gpu_memory_bytes, kernels, logit_rows
 from baton.models import ModelSpec, as_stored
@@ -44,6 +45,7 @@ class Engine:
         max_model_len: int,
         threads: int,
         window_blocks: int = 0,
+        state_slots: int = 1,
         kv_dtype: KVDtype = "auto",
         dummy_seed: int | None = None,
         budget: int = 2048,
@@ -59,13 +61,15 @@ class Engine:
         """`budget` is the most tokens that a step will hold. `weights` stand in for the folder's.
 
         With `window_blocks`, the windowed layers have a pool of that size, and each slice needs a table for it.
+        If the model has recurrent layers, their pool has `state_slots`, and each slice names its slots.
         """
         spec = ModelSpec.read(folder)
         weights = weights or (Checkpoint(folder) if dummy_seed is None else DummyWeights(spec, dummy_seed))
         self.spec = spec = as_stored(spec, folder) if isinstance(weights, Checkpoint) else spec
         where = _find_device(device)
         self.kernel = _choose_kernel(kernel, where, dtype)
-        self._limits = Limits(block_size, num_blocks, max_model_len, spec.vocab_size, window_blocks)
+        state_slots *= bool(spec.recurrence)
+        self._limits = Limits(block_size, num_blocks, max_model_len, spec.vocab_size, window_blocks, state_slots)
         torch.set_num_threads(threads)
         self._claimed: Callable[[], AbstractContextManager[None]] = lending.claimed if lending else nullcontext
         shard = shard or Shard()
@@ -74,6 +78,7 @@ class Engine:
         split = split_model(spec, shard, where)
         shape = replace(split.spec.kv_shape(dtype), window=spec.window if window_blocks else None, kv_dtype=kv_dtype)
         pool_gib = shape.pool_bytes(num_blocks, window_blocks) * block_size / 2**30
+        pool_gib += state_slots * shape.state.slot_bytes / 2**30 if shape.state else 0
         pool_flags = "--num-blocks" if where.type == "cpu" else "--gpu-memory-utilization or --num-blocks"
         with (
             self._claimed(),
@@ -86,8 +91,10 @@ class Engine:
             self._device = open_device(where)
             if where.type == "cpu" and self.kernel != "triton":
                 self.cache = PagedCache(shape, block_size, num_blocks, where, window_blocks)
+                self.cache.states = shape.state and StatePool(shape.state, state_slots)
             else:
                 self.cache = DeviceCache(shape, block_size, num_blocks, self._device, window_blocks)
+                self.cache.states = shape.state and DeviceStates(shape.state, state_slots, self._device)
             backend = self._backend(split.spec, threads)
             self._profile = StepProfile(backend, where) if profile else None
             self._model = Model(spec, weights, split, self._profile or backend, where, max_model_len)
@@ -148,6 +155,7 @@ class Engine:
             return self._gpu.hidden_states(slices)
         (limits := self._limits).check(slices)
         batch = Batch.of(slices, limits.block_size, limits.num_blocks, self._device.where, limits.window_blocks)
+        batch.states.extend(limits.state_spans(slices))
         return self._model.hidden_states(batch, on_queued)
 
     def _backend(self, spec: ModelSpec, threads: int) -> Backend:

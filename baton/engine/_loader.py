@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.engine._sharding import Whole
 from baton.engine._weights import Source, open_matrix, read_weight
-from baton.engine.backends import AttentionLayer, Backend, HeadNorms, Linear, Matrix, Stack, Table
+from baton.engine.backends import AttentionLayer, Backend, HeadNorms, Linear, Matrix, RecurrentLayer, Stack, Table
 from baton.models import LayerWeights, MlpSpec, ModelSpec, Projection, Weight, layer_weights
 from baton.models.quantisation import Form, Kinds
 
@@ -16,10 +16,11 @@ from baton.models.quantisation import Form, Kinds
 class Layer:
     attention_norm: Tensor | None
     qkv: Linear
-    attention: AttentionLayer
+    attention: AttentionLayer | RecurrentLayer
     output: Linear  # This and `mlp` give what joins the stream: summed over the ranks, and normed if the family does.
     mlp_norm: Tensor | None
     mlp: Linear
+    gates: Linear | None = None  # Of the same input as `qkv`: for the recurrence, or on the result of attention.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,21 +47,42 @@ class Loader:
         if norms and attention.qk_norm == "all heads":
             qkv, norms = self._normed_across_heads(qkv, norms), None
         rope, sinks = self.spec.ropes.index(attention.rope), self._vector(weights.sinks) if weights.sinks else None
+        mixer: AttentionLayer | RecurrentLayer
+        if layer.is_recurrent:
+            mixer = self._recurrent(index, weights)
+        else:
+            place = self.spec.cache_place(index)
+            mixer = AttentionLayer(place, attention.scale, rope, norms, attention.window, attention.soft_cap, sinks)
         return Layer(
             attention_norm=before_attention,
             qkv=qkv,
-            attention=AttentionLayer(index, attention.scale, rope, norms, attention.window, attention.soft_cap, sinks),
+            attention=mixer,
             output=self._completed(self._linear(weights.output), after_attention),
             mlp_norm=before_mlp,
             mlp=self._completed(self._mlp(layer.mlp, weights), after_mlp),
+            # A recurrence's gates are few, and an error in one stays in the state. So they are never rounded.
+            gates=weights.gates and self._linear(weights.gates, plain=layer.is_recurrent),
         )
+
+    def _recurrent(self, index: int, weights: LayerWeights) -> RecurrentLayer:
+        taps, log_rates, biases, norm = map(self._vector, weights.recurrence)  # This norm has no offset.
+        place = self.spec.recurrent_layers.index(index)
+        return RecurrentLayer(place, taps[:, 0].T.contiguous(), log_rates.exp(), biases, norm)
 
     def _mlp(self, mlp: MlpSpec, weights: LayerWeights) -> Linear:
         if mlp.routing and weights.router:
             router = self._stack((weights.router,), plain=True)
             gate_up, down = self._stack(weights.gate_up), self._stack(weights.down)
-            return self.backend.mixture(router, gate_up, down, mlp.routing, mlp.activation)
-        widen, narrow, activate = self._linear(*weights.gate_up), self._linear(*weights.down), self.backend.activate
+            mixture = self.backend.mixture(router, gate_up, down, mlp.routing, mlp.activation)
+            if not (mlp.shared and weights.shared_gate):
+                return mixture
+            shared, gates = self._dense(mlp.shared, *weights.shared), self._linear(weights.shared_gate, plain=True)
+            add, gate = self.backend.add_norm, self.backend.gate
+            return lambda x: add(mixture(x), gate(shared(x), gates(x)), None)
+        return self._dense(mlp, *weights.gate_up, *weights.down)
+
+    def _dense(self, mlp: MlpSpec, gate_up: Projection, down: Projection) -> Linear:
+        widen, narrow, activate = self._linear(gate_up), self._linear(down), self.backend.activate
         return lambda x: narrow(activate(widen(x), mlp.activation))
 
     def _normed_across_heads(self, project: Linear, norms: HeadNorms) -> Linear:
@@ -77,9 +99,9 @@ class Loader:
         whole, add_norm = self.split.summed(part), self.backend.add_norm
         return whole if norm is None else lambda x: add_norm(whole(x), None, norm)
 
-    def _linear(self, projection: Projection) -> Linear:
+    def _linear(self, projection: Projection, plain: bool = False) -> Linear:
         weight, bias = projection
-        matrix = self._matrix(weight, self._rounding.dense)
+        matrix = self._matrix(weight, self._rounding.dense, plain)
         return self.backend.linear(matrix, read_weight(self.source, bias) if bias else None)
 
     def _stack(self, projections: tuple[Projection, ...], plain: bool = False) -> Stack:

@@ -1,5 +1,6 @@
 """The decoder that every family shares. From the embedding to the head, it calls nothing but the back end."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,11 +8,11 @@ from torch import Tensor
 
 from baton.core import OnLayer
 from baton.engine._batch import Batch
-from baton.engine._loader import Loader
+from baton.engine._loader import Layer, Loader
 from baton.engine._rope import Rope
 from baton.engine._sharding import Whole
 from baton.engine._weights import Source
-from baton.engine.backends import Attention, Backend, Linear, Replaying
+from baton.engine.backends import Attention, Backend, Linear, Recurrence, RecurrentLayer, Replaying
 from baton.models import ModelSpec, model_weights
 
 
@@ -36,10 +37,11 @@ class Model:
     def hidden_states(self, batch: Batch, on_queued: OnLayer | None = None) -> Tensor:
         """Write the batch's KV, and return [wanted rows, hidden]. A GPU may lag behind what `on_queued` hears."""
         attend = self._backend.attention(batch, self._rope(batch.positions))
+        mix = partial(self._mix, attend, self._backend.recurrence(batch) if self._spec.recurrence else None)
         stream = self._embed(batch.tokens)  # [rows, hidden]
-        hidden = self._replay(batch, partial(self._through_layers, attend), stream) if self._replay else None
+        hidden = self._replay(batch, partial(self._through_layers, mix), stream) if self._replay else None
         if hidden is None:
-            return self._through_layers(attend, stream, batch.wanted_rows, on_queued)
+            return self._through_layers(mix, stream, batch.wanted_rows, on_queued)
         if on_queued:
             on_queued(len(self._spec.kv_layers))
         return hidden if len(batch.wanted_rows) == len(hidden) else hidden[batch.wanted_rows]
@@ -49,20 +51,32 @@ class Model:
         return not self._sum_over_ranks(self._norm.new_tensor([not holds])).item()
 
     def _through_layers(
-        self, attend: Attention, stream: Tensor, wanted_rows: Tensor | None = None, on_queued: OnLayer | None = None
+        self,
+        mix: Callable[[Layer, Tensor], Tensor],
+        stream: Tensor,
+        wanted_rows: Tensor | None = None,
+        on_queued: OnLayer | None = None,
     ) -> Tensor:
         """With no `wanted_rows`, this calls only the back end, which may therefore replay it."""
         backend, delta, written = self._backend, None, 0
         for layer in self._layers:
-            qkv = layer.qkv(backend.add_norm(stream, delta, layer.attention_norm))
-            attended = attend(layer.attention, qkv)
-            if on_queued and layer.attention.number >= written:
+            attended = mix(layer, backend.add_norm(stream, delta, layer.attention_norm))
+            if on_queued and not isinstance(layer.attention, RecurrentLayer) and layer.attention.number >= written:
                 on_queued(written := layer.attention.number + 1)
             if wanted_rows is not None and layer is self._layers[-1]:
                 # All the KV is written, so only the wanted rows matter from here.
                 stream, attended = stream[wanted_rows], attended[wanted_rows]
             delta = layer.mlp(backend.add_norm(stream, layer.output(attended), layer.mlp_norm))
         return backend.add_norm(stream, delta, self._norm)
+
+    def _mix(self, attend: Attention, recur: Recurrence | None, layer: Layer, x: Tensor) -> Tensor:
+        """The part of a layer in which a token sees the earlier ones."""
+        if isinstance(layer.attention, RecurrentLayer):
+            assert recur
+            assert layer.gates
+            return recur(layer.attention, layer.qkv(x), layer.gates(x))
+        attended = attend(layer.attention, layer.qkv(x))
+        return self._backend.gate(attended, layer.gates(x)) if layer.gates else attended
 
     def _embed(self, tokens: Tensor) -> Tensor:
         found, scale = self._embedding.lookup(tokens), self._spec.embedding_scale

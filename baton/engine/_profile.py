@@ -12,7 +12,7 @@ from torch import Tensor
 
 from baton.core import Slice
 from baton.engine._batch import Batch
-from baton.engine.backends import Angles, Attention, Backend, HeadNorms, Linear, Matrix, Stack, Table
+from baton.engine.backends import Angles, Attention, Backend, HeadNorms, Linear, Matrix, Recurrence, Stack, Table
 from baton.models import Activation, Routing
 
 _PARTS = ("projections", "attention", "norms+swiglu", "logits")
@@ -58,6 +58,12 @@ class StepProfile:
 
     def attention(self, batch: Batch, angles: Angles) -> Attention:
         return self._timed("attention", self._backend.attention(batch, angles))
+
+    def recurrence(self, batch: Batch) -> Recurrence:
+        return self._timed("attention", self._backend.recurrence(batch))
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return self._timed("norms+swiglu", self._backend.gate)(x, gates)
 
     @contextmanager
     def step(self, slices: Sequence[Slice]) -> Iterator[None]:

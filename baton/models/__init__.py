@@ -1,6 +1,15 @@
 """What a checkpoint holds. The planner reads this, so it imports no torch."""
 
-from baton.models._decoder import GELU_TANH, SILU, Activation, AttentionSpec, LayerSpec, MlpSpec, Routing
+from baton.models._decoder import (
+    GELU_TANH,
+    SILU,
+    Activation,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    RecurrenceSpec,
+    Routing,
+)
 from baton.models._header import StoredTensor
 from baton.models._rope import LinearScaling, Llama3Scaling, LongScaling, RopeSpec, YarnScaling
 from baton.models._spec import ModelSpec
@@ -23,6 +32,7 @@ __all__ = [
     "MlpSpec",
     "ModelSpec",
     "Projection",
+    "RecurrenceSpec",
     "RopeSpec",
     "Routing",
     "StoredTensor",

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from baton.core import MOST_RANKS, KVShape, Sampling, Shard, StartupError, Window
+from baton.core import MOST_RANKS, KVShape, Sampling, Shard, StartupError, StateShape, Window
 from baton.models._config import Config, read_json_object
 from baton.models._decoder import Decoder, LayerSpec, MlpSpec
 from baton.models._rope import RopeSpec
@@ -56,14 +56,20 @@ class ModelSpec(Decoder):
     def kv_shape(self, dtype: str) -> KVShape:
         if dtype not in _ITEM_BYTES:
             raise StartupError(f"The dtype {dtype!r} is not supported. Use float32 or bfloat16.")
-        return KVShape(len(self.kv_layers), self.kv_heads, self.head_dim, _ITEM_BYTES[dtype])
+        return KVShape(len(self.kv_layers), self.kv_heads, self.head_dim, _ITEM_BYTES[dtype], state=self.state_shape)
+
+    @property
+    def state_shape(self) -> StateShape | None:
+        """It is float32 in either dtype, since its rounding errors would add up over a whole sequence."""
+        own = self.recurrence
+        return own and StateShape(len(self.recurrent_layers), own.key_heads, 4 * own.state_floats)
 
     @property
     def tensor_parallel_sizes(self) -> list[int]:
         """Each rank needs as many query heads as the next, and whole groups of them or a part of one group."""
         widths = (mlp.width for layer in self.layers for mlp in (layer.mlp, layer.mlp.shared) if mlp)
         most = min(self.heads, self.vocab_size, MOST_RANKS, *widths)
-        dividing = (size for size in range(1, most + 1) if self.heads % size == 0)
+        dividing = (size for size in range(1, most + 1) if self.heads % size == self._key_heads % size == 0)
         return [size for size in dividing if not self._unevenly_split(size)]
 
     def sharded(self, shard: Shard) -> "ModelSpec":
@@ -76,16 +82,23 @@ class ModelSpec(Decoder):
             vocab_size=len(shard.part(self.vocab_size)),
             heads=self.heads // shard.size,
             kv_heads=len(shard.kv_heads(self.kv_heads)),
+            recurrence=self.recurrence and self.recurrence._replace(key_heads=self._key_heads // shard.size),
         )
 
     def why_not_split(self, size: int) -> str:
         if self.heads % size:
             fault = f"does not divide the model's {self.heads} attention heads"
+        elif self._key_heads % size:
+            fault = f"does not divide the {self._key_heads} key heads of the model's recurrent layers"
         elif uneven := self._unevenly_split(size):
             fault = f"neither divides the model's {uneven[0]} KV heads nor is a multiple of them"
         else:
             fault = "leaves some rank nothing to hold"
         return f"--tensor-parallel-size {size} {fault}. Use one of: {', '.join(map(str, self.tensor_parallel_sizes))}."
+
+    @property
+    def _key_heads(self) -> int:
+        return self.recurrence.key_heads if self.recurrence else 0
 
     def _unevenly_split(self, size: int) -> list[int]:
         return [kv_heads for kv_heads, _ in self.head_kinds if kv_heads % size and size % kv_heads]

@@ -16,9 +16,11 @@ from baton.models.quantisation import Quantisation, assemble, weight_name
 _PIECE_BYTES = 1 << 20
 # Where the text model lies beside a vision tower, as one or another release of transformers writes it.
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
-# What reads images, what older releases stored and now compute, an 8-bit KV cache's scales, and a trainer's state.
+# What reads images or drafts tokens, what older releases stored and now compute, an 8-bit KV cache's scales, and a
+# trainer's state.
 _SKIPPED = re.compile(
-    r"(model\.)?(vision_tower|multi_modal_projector|mm_projector)\..*|.*\.(rotary_emb\..*|[kv]+_scale|_extra_state)"
+    r"(model\.)?(vision_tower|multi_modal_projector|mm_projector|visual|mtp)\..*"
+    r"|.*\.(rotary_emb\..*|[kv]+_scale|_extra_state)"
 )
 _BESIDE_DECODER = re.compile(r"model\.\w*(head|score|vision|visual|audio|projector)")
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
@@ -38,6 +40,7 @@ def as_stored(spec: ModelSpec, folder: Path) -> ModelSpec:
     As in transformers, embeddings that the config ties are untied if the files hold two that differ.
     """
     tensors = stored_tensors(folder, spec.quantisation)
+    spec = _with_stored_names(spec, tensors)
     shapes = _wanted_shapes(spec, tensors, folder)
     for name, shape in shapes.items():
         _check_tensor(name, tensors[name], shape)
@@ -53,7 +56,8 @@ def as_stored(spec: ModelSpec, folder: Path) -> ModelSpec:
 def check_index(spec: ModelSpec, folder: Path) -> None:
     """Raise StartupError for what the names in an index of shards show, which needs none of the shards."""
     if index := read_index(folder):
-        _refuse_unknown(spec, {_plain_name(weight_name(key) if spec.quantisation else key) for key in index})
+        names = {_plain_name(weight_name(key) if spec.quantisation else key) for key in index}
+        _refuse_unknown(_with_stored_names(spec, names), names)
 
 
 def unused_tensors(spec: ModelSpec, names: Collection[str]) -> set[str]:
@@ -62,6 +66,12 @@ def unused_tensors(spec: ModelSpec, names: Collection[str]) -> set[str]:
 
 def _plain_name(key: str) -> str:
     return _TEXT_MODEL.sub("model.", key).replace("model.lm_head.", "lm_head.")
+
+
+def _with_stored_names(spec: ModelSpec, names: Collection[str]) -> ModelSpec:
+    if (stacked := spec.stacked_names) and any(name.endswith(stacked.expert_down.modules) for name in names):
+        return replace(spec, names=stacked)
+    return spec
 
 
 def _wanted_shapes(spec: ModelSpec, names: Collection[str], folder: Path) -> dict[str, tuple[int, ...]]:

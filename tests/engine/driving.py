@@ -14,8 +14,11 @@ GREEDY = Sampling(temperature=0)
 def make_engine(folder, **settings):
     """An engine whose pool is full of NaN, so that reading any slot too many spoils a result."""
     defaults = {"dtype": "float32", "device": "cpu", "kernel": "auto", "block_size": 16, "num_blocks": 64}
+    defaults["state_slots"] = settings.get("num_blocks", 64)
     engine = Engine(folder, **(defaults | {"max_model_len": 2048, "threads": 1} | settings))
     engine.cache.pages.fill_(float("nan"))
+    if engine.cache.states:
+        engine.cache.states.values.fill_(float("nan"))
     return engine
 
 
@@ -34,7 +37,14 @@ def scattered_tables(cache, lengths):
 
 
 def piece(tokens, start, stop, blocks, sampling=GREEDY, choices=(0,)):
-    return Slice(tokens, start, stop, blocks, len(tokens), sampling, choices)
+    return with_state(Slice(tokens, start, stop, blocks, len(tokens), sampling, choices))
+
+
+def with_state(own):
+    """A sequence's recurrent state, if the model has one, stays in the slot with the number of its first block."""
+    own.state_to = own.blocks[0] if own.blocks else None
+    own.state_from = own.state_to if own.start else None
+    return own
 
 
 def generate(engine, prompts, count, chunk=2048, sampling=GREEDY):
@@ -45,6 +55,7 @@ def generate(engine, prompts, count, chunk=2048, sampling=GREEDY):
         for each in running:
             each.start, each.stop = each.stop, min(each.stop + chunk, len(each.tokens))
             each.choices = (0,) if each.stop == len(each.tokens) else ()
+            with_state(each)
         for each, samples in zip(running, engine.run(running), strict=True):
             each.tokens += [drawn.token for drawn in samples]
     return [each.tokens[each.prompt_len :] for each in slices]

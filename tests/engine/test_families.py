@@ -1,5 +1,7 @@
 """Each family against transformers in float32, with contexts of over three windows."""
 
+import re
+
 import pytest
 
 from baton.hardware import cpu_flags
@@ -8,10 +10,16 @@ from tests.checkpoints import reference_logits, reference_model, tiny_checkpoint
 from tests.engine.driving import KERNELS, make_engine
 from tests.engine.test_recomputing import assert_recomputing_changes_nothing
 from tests.engine.test_sharding import Ranks
-from tests.families import FAMILIES, assert_logprobs_equal_transformers, family_checkpoint, logprobs_in_steps
+from tests.families import (
+    ALL_FAMILIES,
+    FAMILIES,
+    assert_logprobs_equal_transformers,
+    family_checkpoint,
+    logprobs_in_steps,
+)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=ALL_FAMILIES)
 def folder(request, tmp_path_factory):
     return family_checkpoint(tmp_path_factory, request.param)
 
@@ -35,7 +43,8 @@ def test_a_recomputed_sequence_has_the_same_logprobs_bit_for_bit(folder, dtype):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in ("olmo2", "gpt-oss") else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+    "name",
+    [name if name in ("olmo2", "gpt-oss") else pytest.param(name, marks=pytest.mark.slow) for name in ALL_FAMILIES],
 )
 def test_four_ranks_that_share_two_kv_heads_give_the_same_logprobs(tmp_path_factory, name):
     folder = family_checkpoint(tmp_path_factory, name)
@@ -44,7 +53,7 @@ def test_four_ranks_that_share_two_kv_heads_give_the_same_logprobs(tmp_path_fact
 
 def test_the_parameter_count_is_that_of_the_text_model_in_transformers(folder):
     parameters = reference_model(folder).named_parameters()
-    count = sum(each.numel() for name, each in parameters if "vision" not in name and "projector" not in name)
+    count = sum(each.numel() for name, each in parameters if not re.search("vision|visual|projector", name))
     assert ModelSpec.read(folder).parameter_count == count
 
 

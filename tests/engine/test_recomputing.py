@@ -8,7 +8,7 @@ from baton.core import Sampling, Slice
 from baton.hardware import cpu_flags, cpu_kernels
 from baton.node.ranks._step_delta import StepReader, StepWriter
 from tests.checkpoints import tiny_checkpoint
-from tests.engine.driving import make_engine, piece, random_tokens
+from tests.engine.driving import make_engine, piece, random_tokens, with_state
 from tests.engine.test_sharding import Ranks
 
 SAMPLING = Sampling(seed=7, wants_logprob=True, top_logprobs=5)
@@ -18,7 +18,7 @@ OUTPUT_LEN = 40
 
 def run(engine, tokens, start, stop, beside=()):
     own = Slice(tokens, start, stop, list(range(16)), len(PROMPT), SAMPLING, (0,))
-    return engine.run([*beside, own])[-1][0]
+    return engine.run([*beside, with_state(own)])[-1][0]
 
 
 def assert_recomputing_changes_nothing(engine):

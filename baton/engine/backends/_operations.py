@@ -81,6 +81,26 @@ class Attention(Protocol):
         """
 
 
+class RecurrentLayer(NamedTuple):
+    number: int  # Its place in a state.
+    taps: Tensor  # [taps, all the queries, keys and values], with the oldest token's first.
+    rates: Tensor  # [value heads]. A token multiplies the state by exp(-rate * softplus(time + bias)).
+    biases: Tensor
+    norm: Tensor  # [value_dim], over each head of the result.
+
+
+class Recurrence(Protocol):
+    """Gated DeltaNet for one batch."""
+
+    def __call__(self, layer: RecurrentLayer, x: Tensor, gates: Tensor) -> Tensor:
+        """Take each span's state through its rows, and return [rows, value heads * value_dim].
+
+        A row of `x` has all the queries, the keys, the values, and then the SiLU gates of the result. One of `gates`
+        has each value head's strength, before its sigmoid, and then each one's time. For a token, the state S decays,
+        takes on key * strength * (value - key S), and answers query S.
+        """
+
+
 class Backend(Protocol):
     def linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
         """Every node of a model must ask for the same projections and tables in the same order."""
@@ -113,6 +133,12 @@ class Backend(Protocol):
 
     def attention(self, batch: Batch, angles: Angles) -> Attention:
         """Prepare what every layer of a step shares."""
+
+    def recurrence(self, batch: Batch) -> Recurrence:
+        """The same for the recurrent layers, if the model has any."""
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """x * sigmoid(gates). A row has a gate for each value, or one for all."""
 
 
 @runtime_checkable

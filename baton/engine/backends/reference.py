@@ -9,7 +9,17 @@ from torch.nn import functional
 from baton.engine._batch import Batch
 from baton.engine._cache import PagedCache
 from baton.engine._kv_rows import from_rows, to_rows
-from baton.engine.backends._operations import Angles, Attention, AttentionLayer, HeadNorms, Linear, Matrix, Stack
+from baton.engine.backends._delta_rule import recur
+from baton.engine.backends._operations import (
+    Angles,
+    Attention,
+    AttentionLayer,
+    HeadNorms,
+    Linear,
+    Matrix,
+    Recurrence,
+    Stack,
+)
 from baton.models import SILU, Activation, ModelSpec, Routing
 
 # The attention scores of one call. On a GPU, torch may hold them all at once, given a mask and grouped heads.
@@ -125,6 +135,15 @@ class TorchBackend:
             return torch.cat(outputs, dim=1).transpose(0, 1).flatten(1).float()
 
         return attend
+
+    def recurrence(self, batch: Batch) -> Recurrence:
+        spec, states = self._spec.recurrence, self._cache.states
+        assert spec
+        assert states
+        return functools.partial(recur, spec, self._spec.norm_eps, states.values, batch.states)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.sigmoid()
 
     def _linears(self, stack: Stack) -> list[TorchLinear]:
         biases = [None] * len(stack.weights) if stack.biases is None else list(stack.biases)

@@ -74,6 +74,11 @@ def make_plan(
     max_model_len = settings.max_model_len or spec.max_model_len
     if max_model_len > spec.max_model_len:
         raise StartupError(f"--max-model-len ({max_model_len}) exceeds the model's ({spec.max_model_len}). Lower it.")
+    if recurrent := next((each for each in (spec, draft) if each and each.recurrence and settings.speculation), None):
+        raise StartupError(
+            f"--speculative-config is not supported with {recurrent.family}, whose recurrent layers cannot go back to "
+            f"before a rejected draft. {'Leave it out' if recurrent is spec else 'Use another draft model'}."
+        )
     settings = _within_draft(settings, spec, draft)
     dtype = fastest_dtype("cuda" if on_gpu else "cpu", kernel) if settings.dtype == "auto" else settings.dtype
     for role in ROLES:  # A host without nodes still refuses settings that contradict each other.

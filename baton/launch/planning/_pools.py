@@ -21,6 +21,7 @@ _CPU_POOL_BYTES = 4 * GIB
 _LEAST_POOL_TOKENS = 512
 # A windowed layer's blocks for each of a full layer's. Fewer would suit long sequences, but hold few short ones.
 _LEAST_WINDOW_SHARE = 0.25
+_LEAST_STATE_SLOTS = 4
 _LEAST_GPU_BUDGET = 2048  # A step of this size still keeps a GPU busy.
 _WORTHWHILE_GAIN = 1.05  # In a pool's size, for which to halve the budget.
 
@@ -58,6 +59,10 @@ class Demand:
     def config(self, blocks: int) -> SchedulerConfig:
         """--num-blocks holds for every layer. A pool that is sized from memory gives the windowed ones fewer."""
         config, window = self.config_of(blocks, self.gpu_budget), self._largest_part.window
+        if state := (shape := self._kv_shape(self._largest_part)).state:
+            # The states get as much memory as the KV, up to one and a snapshot for each sequence that may run.
+            slots = min(config.capacity * shape.token_bytes // state.slot_bytes, 2 * config.max_num_seqs)
+            config = replace(config, state_slots=max(_LEAST_STATE_SLOTS, slots))
         if not window or window.most_kept >= self.spec.max_model_len:
             return config
         share = 1 if self.own.num_blocks else max(_LEAST_WINDOW_SHARE, window.most_kept / self.spec.max_model_len)
@@ -75,7 +80,7 @@ class Demand:
         """The pool that a rank gets if it may fill `room` bytes."""
         size = self.own.block_size
         blocks = room // ((self._kv_shape(self._largest_part).token_bytes + self._draft_token_bytes) * size)
-        if self._largest_part.window:
+        if self._largest_part.window or self.spec.recurrence:
             blocks = bisect_right(range(1, int((blocks + 1) / _LEAST_WINDOW_SHARE)), room, key=self._bytes_of)
         return self.own.num_blocks or max(math.ceil(_LEAST_POOL_TOKENS / size), blocks)
 
@@ -93,7 +98,8 @@ class Demand:
     def _bytes_of(self, blocks: int) -> int:
         config = self.config(blocks)
         shape = replace(self._kv_shape(self._largest_part), window=config.window)
-        return (shape.pool_bytes(blocks, config.window_blocks) + blocks * self._draft_token_bytes) * config.block_size
+        kv = (shape.pool_bytes(blocks, config.window_blocks) + blocks * self._draft_token_bytes) * config.block_size
+        return kv + (config.state_slots * shape.state.slot_bytes if shape.state else 0)
 
     @property
     def _draft_token_bytes(self) -> int:

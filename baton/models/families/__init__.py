@@ -6,7 +6,18 @@ from typing import NamedTuple
 from baton.core import StartupError
 from baton.models._config import Config
 from baton.models._decoder import Decoder
-from baton.models.families import _gemma, _gpt_oss, _granite, _llama, _mistral, _olmo, _phi, _qwen, _smollm
+from baton.models.families import (
+    _gemma,
+    _gpt_oss,
+    _granite,
+    _llama,
+    _mistral,
+    _olmo,
+    _phi,
+    _qwen,
+    _qwen_hybrid,
+    _smollm,
+)
 
 
 class Family(NamedTuple):
@@ -21,6 +32,11 @@ FAMILIES = (
     Family("qwen2", "Qwen2ForCausalLM", _qwen.qwen2),
     Family("qwen3", "Qwen3ForCausalLM", _qwen.qwen3),
     Family("qwen3_moe", "Qwen3MoeForCausalLM", _qwen.qwen3_moe),
+    Family("qwen3_next", "Qwen3NextForCausalLM", _qwen_hybrid.qwen3_next),
+    Family("qwen3_5_text", "Qwen3_5ForCausalLM", _qwen_hybrid.qwen3_5),
+    Family("qwen3_5", "Qwen3_5ForConditionalGeneration", _qwen_hybrid.qwen3_5_with_vision),
+    Family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", _qwen_hybrid.qwen3_5_moe),
+    Family("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", _qwen_hybrid.qwen3_5_moe_with_vision),
     Family("mistral", "MistralForCausalLM", _mistral.mistral),
     Family("ministral", "MinistralForCausalLM", _mistral.mistral),
     Family("ministral3", "Ministral3ForCausalLM", _mistral.ministral3),

@@ -8,10 +8,20 @@ from torch import Tensor
 
 from baton.engine._batch import Batch
 from baton.engine._cache import PagedCache
-from baton.engine.backends._operations import Angles, Attention, AttentionLayer, HeadNorms, Linear, Matrix, Stack
+from baton.engine.backends._operations import (
+    Angles,
+    Attention,
+    AttentionLayer,
+    HeadNorms,
+    Linear,
+    Matrix,
+    Recurrence,
+    Stack,
+)
 from baton.engine.backends.cpu._arena import Arena
 from baton.engine.backends.cpu._kernels import MOST_REPLAYED_ROWS, Kernels, address
 from baton.engine.backends.cpu._linear import IntegerLinear, OneDnnLinear, PackedLinear, PanelLinear
+from baton.engine.backends.cpu._recurrence import gate, recurrence
 from baton.hardware import INTEGER_KERNELS
 from baton.kernels import native
 from baton.models import Activation, ModelSpec, Routing
@@ -118,6 +128,15 @@ class NativeBackend:
             return out
 
         return attend
+
+    def recurrence(self, batch: Batch) -> Recurrence:
+        spec, states = self._spec.recurrence, self._cache.states
+        assert spec
+        assert states
+        return recurrence(self._kernels, spec, self._spec.norm_eps, states.values, batch)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return gate(self._kernels, x, gates)
 
     def replay(self, batch: Batch, layers: Callable[[Tensor], Tensor], stream: Tensor) -> Tensor | None:
         """Each output token is a span, so the number of rows settles every call."""

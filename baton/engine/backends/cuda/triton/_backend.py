@@ -1,18 +1,29 @@
 """The model's operations as Triton kernels and cuBLAS calls. None waits for the device, so all can be captured."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.engine._batch import Batch
+from baton.engine._batch import Batch, StateSpan
 from baton.engine._cache import PagedCache
-from baton.engine.backends._operations import Angles, Attention, AttentionLayer, HeadNorms, Linear, Matrix, Stack
+from baton.engine.backends._operations import (
+    Angles,
+    Attention,
+    AttentionLayer,
+    HeadNorms,
+    Linear,
+    Matrix,
+    Recurrence,
+    Stack,
+)
 from baton.engine.backends.cuda._layout import Sections, Sizes, TileShape
 from baton.engine.backends.cuda.triton import _attention, _pointwise
 from baton.engine.backends.cuda.triton._launches import activate, by_rows
 from baton.engine.backends.cuda.triton._mixture import Mixture
+from baton.engine.backends.cuda.triton._recurrence import DeltaRule, gate
 from baton.models import Activation, ModelSpec, Routing
 
 
@@ -28,6 +39,10 @@ class TaskBatch(Batch):
         sections = sizes.cut(words)
         tables = sections.blocks, sections.blocks if window_blocks is None else window_blocks
         return cls(sections.tokens, sections.positions, *tables, [], [], wanted_rows, sizes, sections)
+
+    def knowing(self, states: Sequence[StateSpan]) -> "TaskBatch":
+        """An eager step may choose its kernels by its spans."""
+        return replace(self, states=list(states)) if states else self
 
 
 class DeviceLinear:
@@ -80,6 +95,8 @@ class TritonBackend:
         self._widths = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim  # Of a row's queries, and its keys.
         # The current step's, so that its padding makes no mixture read an expert.
         self._tables = cache.pages.new_empty(0, dtype=torch.int32)
+        if spec.recurrence and cache.states:
+            self._delta_rule = DeltaRule(spec.recurrence, spec.norm_eps, cache.states.values, cache.pages.dtype)
 
     def linear(self, weight: Matrix, bias: Tensor | None) -> DeviceLinear:
         return DeviceLinear(weight.read(), bias, self._pages)
@@ -154,6 +171,14 @@ class TritonBackend:
             return out
 
         return attend
+
+    def recurrence(self, batch: Batch) -> Recurrence:
+        assert isinstance(batch, TaskBatch)
+        return self._delta_rule.prepare(batch.sizes.rows, batch.sections.states, batch.states)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        _check_dense(x, gates)
+        return gate(x, gates)
 
 
 def _check_dense(*tensors: Tensor | None) -> None:

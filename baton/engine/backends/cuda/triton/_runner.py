@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.core import GraphRule, OnLayer, Sample, Sampling, Slice
-from baton.engine._batch import Limits
+from baton.engine._batch import Limits, StateSpan
 from baton.engine._model import Model
 from baton.engine.backends.cuda._device import Device
 from baton.engine.backends.cuda._layout import Layout, Tiling
@@ -57,16 +57,23 @@ class GpuRunner:
         rows = self._packer.pack(slices)
         layout, wanted = self._tiling.lay_out(rows, bucket), rows.wanted
         if not bucket:
-            return self._eagerly(layout, wanted, on_queued)
+            return self._eagerly(layout, wanted, on_queued, rows.states)
         self.graph_steps += 1
         hidden = self._graphs.replay(layout)
         in_order = wanted.tobytes() == np.arange(len(wanted)).tobytes()  # As in a step of decodes.
         return hidden[: len(wanted)] if in_order else hidden[self._device.upload(wanted)]
 
-    def _eagerly(self, layout: Layout, wanted: NDArray[np.int64], on_queued: OnLayer | None = None) -> Tensor:
+    def _eagerly(
+        self,
+        layout: Layout,
+        wanted: NDArray[np.int64],
+        on_queued: OnLayer | None = None,
+        states: Sequence[StateSpan] = (),
+    ) -> Tensor:
         words, wanted_rows = self._device.upload(layout.words), self._device.upload(wanted)
         window_blocks = None if layout.window_blocks is None else self._device.upload(layout.window_blocks)
-        return self._model.hidden_states(TaskBatch.over(words, layout.sizes, wanted_rows, window_blocks), on_queued)
+        batch = TaskBatch.over(words, layout.sizes, wanted_rows, window_blocks)
+        return self._model.hidden_states(batch.knowing(states), on_queued)
 
     def _logits(self, hidden: Tensor) -> Iterator[Tensor]:
         size = self._head_rows
