@@ -31,8 +31,9 @@ from baton.cli._workload_flags import (
 from baton.core import ROLES, Role, StartupError
 from baton.planner import Testbed
 from baton.settings import SchedulingSettings
-from baton.simulator import Replay, usage
+from baton.simulator import Replay, SimulatedLeader, usage
 from baton.stress import Tokenizer, Workload, save, summarise
+from controller.elasticity import STARTUP_S
 
 
 @click.command(cls=WorkloadCommand, context_settings={"show_default": True})
@@ -42,6 +43,7 @@ from baton.stress import Tokenizer, Workload, save, summarise
 @testbed_options
 @click.option("--faults", type=click.IntRange(0, 10**4), default=0, help="Random crashes, freezes and partitions.")
 @click.option("--urgent-share", type=float, default=0.0, help="The share of the requests that go before the rest.")
+@click.option("--startup-time", type=float, default=STARTUP_S, help="Seconds until a node that is added serves.")
 @click.option("--step-log", type=FILE, help="Write a JSON line for each step.")
 @setting_options(SchedulingSettings)
 def simulate(**flags: Any) -> None:
@@ -54,6 +56,9 @@ def simulate(**flags: Any) -> None:
         raise StartupError(f"--urgent-share is {flags['urgent_share']:g}, and must be from 0 to 1.")
     if flags["urgent_share"] and settings.scheduling_policy != "priority":
         raise StartupError("--urgent-share needs --scheduling-policy priority.")
+    if not 0 <= flags["startup_time"] <= 3600:
+        raise StartupError(f"--startup-time is {flags['startup_time']:g}, and must be from 0 to 3600 seconds.")
+    settings.check_elasticity(sum(map(settings.count, ROLES)))
     result_path = check_flags(flags, "profile", "step_log")
     if flags["sweep"] and flags["step_log"]:
         raise StartupError("--step-log records one run, and --sweep makes many. Drop one of them.")
@@ -77,6 +82,12 @@ def simulate(**flags: Any) -> None:
 def _print(result: dict[str, Any]) -> None:
     for fault in result["faults"]:
         click.echo(fault)
+    if planner := result.get("planner"):
+        for decision in planner["decisions"]:
+            click.echo(f"At {decision['time_s']:.0f} s: {decision['reason']}")
+        for note in planner["notes"]:
+            click.echo(note)
+        click.echo(f"Node-hours, with start-up and draining: {result['node_hours']:.3f}")
     print_result(result | result.get("closed_loop", {}))
     if "urgent" in result:
         click.echo("\nThe urgent requests alone:")
@@ -125,13 +136,18 @@ def _run(
             urgent=urgent,
         )
         replay.add_faults(flags["faults"], flags["seed"])
+        leader = SimulatedLeader(cluster, settings, max(due_s), flags["startup_time"]) if settings.is_planned else None
         replay.run()
     nodes = [
         {"id": name, "prefill_tokens": replay.prefilled[name], "decode_tokens": replay.decoded[name]}
-        for name in cluster.nodes
+        for name, *_ in usage(cluster)
     ]
     result = summarise(replay.timings, flags["goodput"]) | {"faults": replay.faults, "nodes": nodes}
     result["usage"] = [each._asdict() for each in usage(cluster)]
+    result["node_hours"] = cluster.fleet.node_seconds / 3600
+    if leader:
+        decisions = [{"time_s": at_s, **shape._asdict(), "reason": text} for at_s, (shape, text) in leader.decisions]
+        result["planner"] = {"decisions": decisions, "notes": list(leader.notes)}
     timings = replay.timings
     if flags["max_concurrency"] and is_closed_loop(flags, workload, due_s):
         # As `baton stress` counts: from when a client is free.

@@ -61,7 +61,7 @@ class Testbed:
         return settings.max_model_len or (self.spec.max_model_len if self.spec else None)
 
     def cluster(self, settings: SchedulingSettings, seed: int) -> SimulatedCluster:
-        configs = {role: self.config(settings, role) for role in ROLES if settings.count(role)}
+        configs = {role: self.config(settings, role) for role in ROLES if settings.count(role) or settings.follows_plan}
         on_gpu = self.profile.device == "cuda"
         return SimulatedCluster(settings, self.profile.costs, seed, on_gpu=on_gpu, configs=configs)
 

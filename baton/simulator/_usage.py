@@ -17,8 +17,9 @@ class Usage(NamedTuple):
 
 
 def usage(cluster: SimulatedCluster) -> list[Usage]:
+    """An id that has left the cluster is there too, as its last holder."""
     found = []
-    for name, node in cluster.nodes.items():
+    for name, node in ({node.name: node for node in cluster.fleet.departed} | cluster.nodes).items():
         pool = node.record.capacity if node.record.num_blocks < AMPLE_BLOCKS else None
         peak = node.peak_blocks * node.record.block_size
         found.append(Usage(name, node.busy_s, node.link.busy_s, peak, pool, node.last_report.preemptions))

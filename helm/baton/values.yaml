@@ -73,6 +73,11 @@ decode:
   podAnnotations: {}
   podLabels: {}
 
+# Who sets the replicas of prefill and decode, from the metric baton_wanted_nodes. It needs settings.autoscale.
+autoscaling:
+  kind: none  # keda or hpa makes the objects for that. own only leaves the replicas to an autoscaler of yours.
+  prometheus: ""  # For keda: the URL of a Prometheus that scrapes the controllers.
+
 # Mounted at /cache.
 modelCache:
   size: 10Gi  # Of each node's own claim. With "", a pod downloads the model whenever it is made.

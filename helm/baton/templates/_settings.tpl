@@ -17,6 +17,9 @@
   {{- $_ := set $config "ssl-certfile" "/https-certificate/tls.crt" }}
   {{- $_ := set $config "ssl-keyfile" "/https-certificate/tls.key" }}
 {{- end }}
+{{- if .Values.settings.autoscale }}
+  {{- $_ := set $config "autoscaler" "external" }}
+{{- end }}
 {{- range $key, $value := .Values.settings }}
   {{- $_ := set $config $key $value }}
 {{- end }}

@@ -84,6 +84,26 @@
   {{- fail "controller.tensorParallelSize cannot be set, since a controller runs no model." }}
 {{- end }}
 
+{{- $scaler := (.Values.autoscaling).kind | default "none" }}
+{{- if ne (empty .Values.settings.autoscale) (eq $scaler "none") }}
+  {{- fail "settings.autoscale and autoscaling.kind need each other. The first bounds the pods, and the second says who starts them." }}
+{{- end }}
+{{- if ne (empty (.Values.autoscaling).prometheus) (ne $scaler "keda") }}
+  {{- fail "autoscaling.prometheus and the autoscaling.kind keda need each other." }}
+{{- end }}
+{{- with .Values.settings.autoscale }}
+  {{- $bounds := splitList ":" . }}
+  {{- if or (gt (int (first $bounds)) (int (last $bounds))) (lt (int (last $bounds)) 2) }}
+    {{- fail "settings.autoscale is MIN:MAX. MAX must be at least MIN, and at least 2, since each role starts with a pod." }}
+  {{- end }}
+  {{- if eq (toString (get $.Values.settings "role-switching")) "true" }}
+    {{- fail "settings.role-switching contradicts settings.autoscale here, since an autoscaler counts each role's pods. Drop one." }}
+  {{- end }}
+  {{- if eq (toString (get $.Values.settings "enable-metrics")) "false" }}
+    {{- fail "settings.autoscale needs the metrics, and settings.enable-metrics is false." }}
+  {{- end }}
+{{- end }}
+
 {{- if eq (toString (get .Values.settings "prefill")) "auto" }}
   {{- fail "settings.prefill cannot be auto, since each pod runs one node. Use the values prefill.replicas and decode.replicas." }}
 {{- end }}
@@ -96,7 +116,7 @@
 {{- range keys .Values.settings }}
   {{- if hasKey $instead . }}
     {{- fail (printf "settings.%s cannot be set. Use the value %s." . (get $instead .)) }}
-  {{- else if has . (list "host" "port" "admin-port" "node-address" "ray-address" "ready-file" "tls-server-name") }}
+  {{- else if has . (list "host" "port" "admin-port" "node-address" "ray-address" "ready-file" "tls-server-name" "autoscaler") }}
     {{- fail (printf "settings.%s cannot be set, since the chart decides it." .) }}
   {{- end }}
 {{- end }}

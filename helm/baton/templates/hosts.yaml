@@ -27,7 +27,9 @@ kind: StatefulSet
 metadata:
   {{- include "baton.metadata" (list $ (print "-" $component)) | nindent 2 }}
 spec:
+  {{- if not (and $isNode $.Values.settings.autoscale) }}
   replicas: {{ int $count }}
+  {{- end }}
   {{- include "baton.setSpec" $pod | nindent 2 }}
   template:
     metadata:

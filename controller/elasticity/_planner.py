@@ -1,0 +1,192 @@
+"""When to change the cluster's shape, and to what. Pure code.
+
+The caller passes a view to `plan` every PLAN_EVERY_S, and has the hosts meet each decision. A decision is a whole shape
+and not a step, so nodes that are slow to come, or never come, are neither asked for again nor waited for.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from baton.core import ROLES
+from baton.settings import SchedulingSettings
+from controller._budget import Estimate
+from controller.elasticity._demand import Demand, Meter
+from controller.elasticity._sizing import Shape, Sizing
+
+PLAN_EVERY_S = 1.0
+STARTUP_S = 60.0  # What a new node is taken to need, until one has been timed.
+
+_SWITCH_WINDOW_S, _SCALE_WINDOW_S, _TREND_WINDOW_S = 3.0, 30.0, 90.0
+_SWITCH_PATIENCE_S = 1.0  # Another shape must have been better for this long.
+_SWITCH_REST_S = 6.0  # Hosts read their counts every 2 s, and a node then moves its streams away.
+_WORTH_SWITCHING = 0.6  # Under this load, any shape will do.
+_CLEARLY = 1.1  # A smaller difference is within the error of a measurement.
+_CALM_S = 60.0  # Nodes go only after this long without need of them, or after their start-up time if that is longer.
+_MOST_STARTUP_S = 600.0
+_MOST_NODES = 1024
+
+
+class View(NamedTuple):
+    asked: Shape  # Of the hosts.
+    nodes: Collection[Estimate]
+    has_room: Callable[[Shape], bool] = lambda shape: True
+    hold: str = ""  # Why nothing may change now.
+
+
+class Decision(NamedTuple):
+    shape: Shape
+    reason: str
+
+
+class Planner:
+    def __init__(self, settings: SchedulingSettings, startup_s: float = STARTUP_S) -> None:
+        self.notes: list[str] = []  # What holds it back now.
+        self.unplaced: Shape | None = None  # What it would ask for, if the hosts had room.
+        self._switches = settings.role_switching
+        self._follows = settings.follows_plan
+        self._scales = bool(settings.autoscale) or not settings.role_switching
+        self._least, self._most = settings.node_bounds or (1, _MOST_NODES)
+        self._meter = Meter()
+        self._sizing = Sizing(settings)
+        self._startup_s = startup_s
+        self._grown_s: float | None = None  # When it asked for the nodes that have yet to come.
+        self._decided_s = -math.inf
+        self._lopsided_s: float | None = None  # Since when another split of the same nodes has been better.
+        self._needs: deque[tuple[float, int]] = deque()  # Since a smaller cluster would have done: when, and its size.
+
+    def plan(self, view: View, now: float) -> Decision | None:
+        self._meter.add(view.nodes, now)
+        ready = Counter(node.record.role for node in view.nodes if node.is_ready)
+        if self._grown_s is not None and ready.total() >= view.asked.total:
+            self._startup_s, self._grown_s = min(now - self._grown_s, _MOST_STARTUP_S), None
+        demand = self._meter.demand(_SCALE_WINDOW_S, in_time=True)
+        self.notes, self.unplaced = [*filter(None, [view.hold]), *self._sizing.unreachable(demand)], None
+        # More nodes than were asked for have yet to leave, or else etcd has lost their host's record.
+        if view.hold or not view.asked.decode or (self._follows and ready.total() > view.asked.total):
+            self._needs.clear()
+            self._lopsided_s = None
+            return None
+        # A host that must give up a node takes a drained one first, and a new role would put that back in service.
+        draining = Counter(node.record.role for node in view.nodes if node.report.draining)
+        drained = Shape(*(min(draining[role], max(0, view.asked.of(role) - ready[role])) for role in ROLES))
+        self.notes += [f"A {role} node is drained, so that role loses no nodes." for role in ROLES if drained.of(role)]
+        floor = Shape(*(view.asked.of(role) if drained.of(role) else int(role == "decode") for role in ROLES))
+        decision = self._scale(view, demand, drained, floor, now) if self._scales else None
+        if (
+            decision is None and draining.total() == drained.total
+        ):  # Otherwise a node is still on its way out of a role.
+            absent = Shape(*(max(0, view.asked.of(role) - ready[role]) for role in ROLES))
+            if self._grown_s is not None and now - self._grown_s < 2 * self._startup_s:
+                # A node that is starting would be the one to change its role, and would start again.
+                floor = Shape(*(view.asked.of(role) if absent.of(role) else floor.of(role) for role in ROLES))
+            decision = self._rebalance(view, absent if self._switches else drained, floor, now)
+        if decision:
+            self._needs.clear()
+            self._decided_s, self._lopsided_s = now, None
+        return decision
+
+    def _scale(self, view: View, demand: Demand, drained: Shape, floor: Shape, now: float) -> Decision | None:
+        asked = view.asked
+        # Nodes that are asked for now must suit the traffic when they come. The measurement is itself a little old.
+        ahead_s = self._startup_s + _SCALE_WINDOW_S / 2
+        demand = demand.times(1 + min(1, self._meter.growth(_TREND_WINDOW_S) * ahead_s))
+        anything = Shape(self._most, self._most)
+        least = floor if self._switches else asked
+        need = self._fewest(demand, drained, least, anything)
+        if need > self._most:
+            self.notes.append(f"The load needs more than the {self._most} nodes that --autoscale allows.")
+        if self._meter.age_s < _SCALE_WINDOW_S / 2:
+            need = 0
+        # At most twice as many at once, since an overloaded cluster's figures are its least certain.
+        if (total := max(self._least, min(need, self._most, 2 * asked.total))) > asked.total:
+            self._needs.clear()
+            return self._grow(view, demand, drained, least, total, now)
+        most = anything if self._switches else asked
+        total = max(self._least, min(self._fewest(demand.times(_CLEARLY), drained, floor, most), self._most))
+        if total >= asked.total:
+            self._needs.clear()
+            return None
+        self._needs.append((now, total))
+        if now - self._needs[0][0] < max(_CALM_S, self._startup_s):
+            return None
+        total = max(total for _, total in self._needs)
+        self._needs.popleft()
+        shapes = filter(view.has_room, self._ranked(demand, drained, total, floor, most))
+        if shape := next(shapes, None):
+            self._grown_s = None
+            cause = f"--autoscale allows {self._most}" if asked.total > self._most else "fewer nodes will do"
+            return self._decide("Shrinking", asked, shape, drained, demand, cause)
+        return None
+
+    def _grow(
+        self, view: View, demand: Demand, drained: Shape, least: Shape, total: int, now: float
+    ) -> Decision | None:
+        asked, most = view.asked, Shape(total, total)
+        best = next(iter(self._ranked(demand, drained, total, least, most)), None)
+        if best and not view.has_room(best):
+            self.unplaced = best
+            self.notes.append(f"The hosts have no room for {best}. Add a host with `baton join`.")
+        # With no room for them all, one more is still a gain, and the next call tries another.
+        for count in dict.fromkeys([total, asked.total + 1]):
+            if shape := next(filter(view.has_room, self._ranked(demand, drained, count, least, most)[:2]), None):
+                self._grown_s = now
+                cause = f"--autoscale asks for {self._least}" if asked.total < self._least else "more nodes are needed"
+                return self._decide("Growing", asked, shape, drained, demand, cause)
+        return None
+
+    def _rebalance(self, view: View, absent: Shape, floor: Shape, now: float) -> Decision | None:
+        """Without --role-switching, this may take a node's whole start-up, so it waits as long as shrinking does."""
+        asked, sizing = view.asked, self._sizing
+        demand = self._meter.demand(_SWITCH_WINDOW_S if self._switches else _SCALE_WINDOW_S, in_time=False)
+        load = sizing.load(demand, _less(asked, absent))
+        if load < _WORTH_SWITCHING or now - self._decided_s < _SWITCH_REST_S:
+            self._lopsided_s = None
+            return None
+        least, most = Shape(*map(max, floor, absent)), Shape(asked.total, asked.total)
+        more = demand.times(_CLEARLY / load)
+        splits = self._splits(asked.total, least, most)
+        if not (better := [each for each in splits if each != asked and sizing.fits(more, _less(each, absent))]):
+            self._lopsided_s = None
+            return None
+        self._lopsided_s = now if self._lopsided_s is None else self._lopsided_s
+        if now - self._lopsided_s < (_SWITCH_PATIENCE_S if self._switches else max(_CALM_S, self._startup_s)):
+            return None
+        better.sort(key=lambda shape: sizing.load(demand, _less(shape, absent)))
+        if shape := next(filter(view.has_room, better), None):
+            return self._decide("Switching", asked, shape, absent, demand, "another split suits the traffic")
+        self.notes.append(f"{better[0]} would suit the traffic, but the hosts cannot run that.")
+        return None
+
+    def _fewest(self, demand: Demand, absent: Shape, least: Shape, most: Shape) -> int:
+        least = Shape(max(least.prefill - absent.prefill, self._least_prefill), max(least.decode - absent.decode, 1))
+        return absent.total + self._sizing.fewest(demand, least, _less(most, absent))
+
+    @property
+    def _least_prefill(self) -> int:
+        """Whoever has forbidden local prefills does not want them brought back by a shape."""
+        return int(not self._sizing.prefills_locally and self._most > 1)
+
+    def _splits(self, total: int, least: Shape, most: Shape) -> list[Shape]:
+        counts = range(max(least.prefill, self._least_prefill), min(most.prefill, total) + 1)
+        return [Shape(each, total - each) for each in counts if least.decode <= total - each <= most.decode]
+
+    def _ranked(self, demand: Demand, absent: Shape, total: int, least: Shape, most: Shape) -> list[Shape]:
+        """The best first. Where the load is too light to tell, that has a prefill node for every two others."""
+        return sorted(
+            self._splits(total, least, most),
+            key=lambda shape: (self._sizing.load(demand, _less(shape, absent)), abs(3 * shape.prefill - total)),
+        )
+
+    def _decide(self, verb: str, old: Shape, new: Shape, absent: Shape, demand: Demand, cause: str) -> Decision:
+        reason = f"{verb} from {old} to {new}, since {cause}: "
+        if not (demand.prompts or demand.decode_work):
+            return Decision(new, reason + "there is no traffic.")
+        before, after = (self._sizing.load(demand, _less(shape, absent)) for shape in (old, new))
+        loads = f"That is {before:.0%} of what the old shape carries within the targets, and {after:.0%} for the new."
+        return Decision(new, f"{reason}{self._sizing.describe(demand)}. {loads}")
+
+
+def _less(shape: Shape, absent: Shape) -> Shape:
+    return Shape(max(0, shape.prefill - absent.prefill), max(0, shape.decode - absent.decode))
