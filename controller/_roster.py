@@ -80,6 +80,8 @@ class Roster:
 
     def problem(self, record: NodeRecord) -> str:
         """Say why a node gets no requests, if there is more to it than a first start."""
+        if record.fingerprint.generation != self._fingerprint.generation:
+            return "it is not paired, because it has other settings than the controller while a change is rolled"
         if differences := self._fingerprint.differences(record.fingerprint):
             return f"it is not paired, because it differs from the controller in: {', '.join(differences)}"
         return self._breaks.get(record.id, record.problem)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from baton.cluster import Network, Registry, Trouble
+from baton.cluster import Network, Registry, Rollout, Trouble
 from baton.core import Request, RequestError, Role, member_id
 from baton.protocol import Claim, ControllerRecord, Fingerprint, HostRecord, NodeRecord, Record, Restart, head_pb2
 from baton.protocol import node_pb2 as pb
@@ -64,6 +64,8 @@ class Controller:
         self.hosts: list[HostRecord] = []
         self.controllers: list[ControllerRecord] = []
         self.knows_members = False
+        self.rollout = Rollout([])
+        self.is_open = True  # While a change is rolled, clients may be better off with another controller.
         self._watch_trouble = Trouble(identity.registry.etcd, identity.id, "watch the members")
         self.troubles = [self._watch_trouble]  # Of the tasks of this process that use etcd.
         self.lapses = Lapses()
@@ -83,7 +85,8 @@ class Controller:
     def healthy(self) -> bool:
         """A silent node still counts, so that a busy moment does not take every controller out of a load balancer."""
         nodes = self.core.budget.nodes.values()
-        return self._came_up and any(node.record.role == "decode" and not node.report.draining for node in nodes)
+        can_decode = any(node.record.role == "decode" and not node.report.draining for node in nodes)
+        return self._came_up and self.is_open and can_decode
 
     def etcd_problems(self) -> list[str]:
         own = [trouble.problem for trouble in self.troubles if trouble.problem]
@@ -138,7 +141,11 @@ class Controller:
         nodes = [record for record in records if isinstance(record, NodeRecord)]
         if self.core.roster.adopt_weights(host.fingerprint for host in self.hosts if host.fingerprint):
             self.fail(self.core.requests, RequestError("The model's weights have been replaced.", status=503))
-        self.core.members_changed(nodes, time.monotonic(), claimed)
+        self.rollout = Rollout(records)
+        self.is_open = self.rollout.is_open(self.identity.id)
+        # Requests wait for these as for a decode node that is claimed and does not run yet.
+        awaited = {f"decode-on-{host}" for host in self.rollout.decode_hosts_to_come(self.identity.id)}
+        self.core.members_changed(nodes, time.monotonic(), claimed | awaited)
         # A claim outlasts its node's restarts. With none at all, etcd has come back empty.
         if claimed:
             self.core.router.keep_only(claimed | {record.id for record in self.core.roster.records()})

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shlex
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from baton.cli._secrets import is_secret
 from baton.cli._sources import ROLE_SETS, variable
 from baton.cli._up import welcome
 from baton.cluster import LOOPBACK, host_port, saved_or_new_token, token_path
-from baton.core import ROLES
+from baton.core import ROLES, StartupError
 from baton.launch.logs import choose_log_format
 from baton.launch.ssh import HostAssignment, HostPlan, Remote, run_fleet
 from baton.settings import HostSettings, flag
+
+_WATCH_S = 1.0
 
 _log = logging.getLogger(__name__)
 
@@ -26,12 +29,15 @@ _log = logging.getLogger(__name__)
 @click.command()
 @click.argument("hosts_file", type=click.Path(path_type=Path))
 @click.option("--dry-run", is_flag=True, help="Print each host's command, and contact none.")
-def launch(hosts_file: Path, dry_run: bool) -> None:
+@click.option("--watch", is_flag=True, help="Also roll out each change to the file, one host at a time.")
+def launch(hosts_file: Path, dry_run: bool, watch: bool) -> None:
     """Run a cluster on several hosts over ssh, until Ctrl-C.
 
     The first host of HOSTS_FILE runs `baton head`, and the others `baton join`. BATON_CLUSTER_TOKEN and BATON_API_KEY
     reach them on ssh's input, and never in a command.
     """
+    if watch and hosts_file.exists() and not hosts_file.is_file():
+        raise StartupError(f"--watch reads {hosts_file} again and again, so it must be a regular file.")
     file = read_hosts_file(hosts_file, os.environ)
     choose_log_format("text" if dry_run else file.settings.log_format)
     if dry_run:
@@ -47,8 +53,47 @@ def launch(hosts_file: Path, dry_run: bool) -> None:
         greeting += (
             f"\nHTTP listens only on the loopback of {file.hosts[0].address}. To open it, set `host: 0.0.0.0`.\n"
         )
-    if not asyncio.run(run_fleet(host_plans(file, token), settings.shutdown_timeout, lambda: click.echo(greeting))):
+    plans, changes = host_plans(file, token), changed_plans(hosts_file, file, token) if watch else None
+    if not asyncio.run(run_fleet(plans, settings.shutdown_timeout, lambda: click.echo(greeting), changes)):
         raise click.Abort
+
+
+async def changed_plans(path: Path, first: HostsFile, token: str) -> AsyncIterator[list[HostPlan]]:
+    """Yield the file's plans each time it has been saved, once it has stayed the same for a moment."""
+    last, handled = _stamp(path), None
+    while True:
+        await asyncio.sleep(_WATCH_S)
+        before, last = last, _stamp(path)
+        if last != before or last == handled:
+            continue
+        handled = last
+        try:
+            file = read_hosts_file(path, os.environ)
+            if fixed := [name for name, value in _way_to_head(file).items() if value != _way_to_head(first)[name]]:
+                raise StartupError(f"Hosts could not follow a change of {fixed[0]}. Stop the cluster to change that.")
+            plans = host_plans(file, token)
+        except StartupError as error:
+            _log.error("The hosts file is not used, and the cluster goes on as it is. %s", error)
+        else:
+            yield plans
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        stat = path.stat()
+    except OSError:
+        return ()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def _way_to_head(file: HostsFile) -> dict[str, object]:
+    head = file.settings_of(file.hosts[0])
+    return {
+        "the first host's address": (file.hosts[0].address, head.node_address),
+        "the head's admin-port": head.admin_port,
+        "the cluster-token": head.cluster_token,
+        "TLS between hosts": bool(head.tls_files()),
+    }
 
 
 def host_plans(file: HostsFile, token: str) -> list[HostPlan]:

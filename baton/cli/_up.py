@@ -72,13 +72,13 @@ def head(model_argument: str | None, config: Path | None, launched: bool, **flag
     assignment = read_assignment() if launched else HostAssignment()
     settings = _load(HeadSettings, model_argument, config, flags, assignment)
     choose_log_format("json" if launched else settings.log_format)
-    from baton.launch.host import check_host, run_head
+    from baton.launch.host import check_host, prepare_host, run_head
 
     if assignment.check_only:
-        click.echo(check_host(settings.model_copy(update={"controllers": assignment.controllers})))
+        check = prepare_host if assignment.prepare_only else check_host
+        click.echo(check(settings.model_copy(update={"controllers": assignment.controllers})))
     elif launched:
-        watch_heartbeat()
-        run_head(settings, lambda _: click.echo(READY), assignment.expected)
+        run_head(settings, lambda _: click.echo(READY), assignment.expected, watch_heartbeat())
     else:
         with _starting_afresh(config, settings.chat_template):
             run_head(settings, partial(_print_welcome, settings, invites=True))
@@ -87,12 +87,13 @@ def head(model_argument: str | None, config: Path | None, launched: bool, **flag
 @click.command(cls=CommandWithSecrets)
 @click.argument("address")
 @setting_options(JoinSettings)
+@click.option("--wait-for-version", is_flag=True, help="Wait for a head of this version, and do not exit at another.")
 @_launched
-def join(address: str, launched: bool, **flags: Any) -> None:
+def join(address: str, wait_for_version: bool, launched: bool, **flags: Any) -> None:
     """Add this host to a cluster, until Ctrl-C.
 
     ADDRESS is the head's admin API, as HOST:PORT. Other controllers' may follow, with commas, for when the head does
-    not answer. Each flag is also a BATON_* variable.
+    not answer. Each flag but --wait-for-version is also a BATON_* variable.
     """
     hide_command_line(given(flags))
     assignment = read_assignment() if launched else HostAssignment()
@@ -102,10 +103,11 @@ def join(address: str, launched: bool, **flags: Any) -> None:
         raise click.UsageError("Say what this host runs: give --prefill, --decode or --controllers.")
     from baton.launch.host import run_joined
 
-    if launched:
-        watch_heartbeat()
+    asked = watch_heartbeat() if launched else None
     with contextlib.nullcontext() if launched else _starting_afresh():
-        run_joined(settings, address, lambda: click.echo(READY), assignment.expected)
+        run_joined(
+            settings, address, lambda: click.echo(READY), assignment.expected, asked, waits_for_version=wait_for_version
+        )
 
 
 @contextlib.contextmanager

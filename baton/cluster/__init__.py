@@ -8,6 +8,7 @@ from baton.cluster._etcd_client import ETCD_ERRORS, Etcd, refusal
 from baton.cluster._https import HttpsCertificate, with_https_files
 from baton.cluster._membership import LEASE_TTL_S, Registration, Registry
 from baton.cluster._ports import LOOPBACK, free_ports, host_port, http_url, joined_http_host, listen
+from baton.cluster._rollout import Rollout
 from baton.cluster._tls import Tls, read_tls
 from baton.cluster._trouble import Trouble
 
@@ -22,6 +23,7 @@ __all__ = [
     "NoAnswer",
     "Registration",
     "Registry",
+    "Rollout",
     "Tls",
     "Trouble",
     "call_admin",

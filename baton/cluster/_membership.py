@@ -16,7 +16,7 @@ import msgspec
 
 from baton.cluster._etcd_client import ETCD_ERRORS, Etcd
 from baton.cluster._trouble import Trouble
-from baton.protocol import Claim, ControllerRecord, HostRecord, NodeRecord, PlannerRecord, Record
+from baton.protocol import Claim, ControllerRecord, HostRecord, NodeRecord, PlannerRecord, Record, RolloutRecord, Turn
 
 RECORD_VERSION = 1
 LEASE_TTL_S = 10
@@ -27,6 +27,8 @@ _FOLDERS: dict[type[Record], str] = {
     ControllerRecord: "controllers",
     HostRecord: "hosts",
     Claim: "claims",
+    RolloutRecord: "rollout",
+    Turn: "turns",
     PlannerRecord: "planner",
 }
 _KINDS = {folder.encode(): kind for kind, folder in _FOLDERS.items()}
@@ -80,6 +82,11 @@ class Registry:
         entries = sorted(await client.get_prefix(self.key(HostRecord)), key=_birth)
         found = (self.decode(entry.key, entry.value) for entry in entries)
         return [host for host in found if isinstance(host, HostRecord)]
+
+    async def list_all(self, client: aetcd.Client) -> list[Record]:
+        """The oldest first."""
+        entries = sorted(await client.get_prefix(f"{self.cluster_name}/".encode()), key=_birth)
+        return [record for entry in entries if (record := self.decode(entry.key, entry.value))]
 
     async def rewrite_hosts(self, change: Callable[[list[HostRecord]], list[HostRecord]]) -> list[HostRecord]:
         """`change` may be called again, with fresher records.
@@ -159,14 +166,14 @@ def _birth(entry: aetcd.KeyValue) -> int:
 class Registration:
     """Keeps one member's record in etcd."""
 
-    def __init__(self, registry: Registry, record: NodeRecord | ControllerRecord) -> None:
+    def __init__(self, registry: Registry, record: NodeRecord | ControllerRecord | RolloutRecord) -> None:
         self.trouble = Trouble(registry.etcd, record.id, "keep its record")
         self._registry = registry
         self._record = record
         self._changed = asyncio.Event()
         self._lease_id = 0
 
-    def update(self, record: NodeRecord | ControllerRecord) -> None:
+    def update(self, record: NodeRecord | ControllerRecord | RolloutRecord) -> None:
         self._record = record
         self._changed.set()
 

@@ -1,15 +1,23 @@
 """What a head tells the hosts that join it."""
 
+import hmac
 from importlib.metadata import version
 from typing import Any, Self
 
 import msgspec
+from msgspec import structs
 
 from baton.core import StartupError
 from baton.protocol import Fingerprint, head_pb2
 from baton.settings import HeadSettings, HostSettings, JoinSettings, KvTransport, Settings
 
-VERSION = version("baton-serve")
+
+def installed_version() -> str:
+    """That of the next start, which differs from VERSION after an upgrade in place."""
+    return version("baton-serve")
+
+
+VERSION = installed_version()
 
 _EACH_HOSTS_OWN = {*HostSettings.model_fields, "node_address", "prefill", "decode", "controllers"}
 
@@ -25,9 +33,22 @@ class JoinConfig(msgspec.Struct, frozen=True):
     kv_transport: KvTransport = "grpc"  # What the head chose. `settings` has what it was asked for.
     commit: str | None = None  # Of a model from the hub.
 
+    @property
+    def etcd(self) -> tuple[object, ...]:
+        """Hosts see each other's records only if this is the same."""
+        return self.private_etcd, self.etcd_secret, self.settings.get("etcd"), self.settings.get("cluster_name")
+
+    def with_generation(self, token: str | None) -> Self:
+        """Put a name for the whole config in its fingerprint. etcd shows it, so it must not give away a secret."""
+        hidden = () if token else ("api_key", "etcd")  # With one of these and no token, no host can join.
+        settings = {name: value for name, value in self.settings.items() if name not in hidden}
+        content = msgspec.json.encode(structs.replace(self, settings=settings, commit=None), order="sorted")
+        generation = f"{VERSION}-{hmac.digest((token or '').encode(), content, 'sha256').hex()[:12]}"
+        return structs.replace(self, fingerprint=structs.replace(self.fingerprint, generation=generation))
+
     def matches(self, other: Self) -> bool:
         """A new commit with the same fingerprint, such as one that edits the model's card, changes nothing."""
-        return msgspec.structs.replace(self, commit=other.commit) == other
+        return structs.replace(self, commit=other.commit) == other
 
     @staticmethod
     def shared(settings: Settings) -> dict[str, Any]:

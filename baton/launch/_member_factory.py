@@ -103,7 +103,9 @@ class MemberFactory:
             config=place.config,
             kv_shape=kv_shape,
             # A node reads no template, so it serves the controllers that have the head's.
-            fingerprint=structs.replace(own, chat_template=heads.chat_template, commit=heads.commit),
+            fingerprint=structs.replace(
+                own, chat_template=heads.chat_template, commit=heads.commit, generation=heads.generation
+            ),
             registry=self.registry,
             step_timeout_s=self.settings.step_timeout,
             shutdown_timeout_s=self.settings.shutdown_timeout,

@@ -13,6 +13,8 @@ from baton.protocol._records import (
     PlannerRecord,
     Record,
     Restart,
+    RolloutRecord,
+    Turn,
 )
 
 __all__ = [
@@ -27,6 +29,8 @@ __all__ = [
     "PlannerRecord",
     "Record",
     "Restart",
+    "RolloutRecord",
+    "Turn",
     "read_request",
     "read_sample",
     "write_request",

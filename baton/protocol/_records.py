@@ -1,6 +1,6 @@
 """What a member of the cluster says about itself."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
@@ -23,6 +23,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
     generation_config: str = ""
     config: str = ""
     commit: str = ""  # Of a model from the hub, where the head has read no weights.
+    generation: str = ""  # Names the head's version and settings, so that two sets of them can serve side by side.
 
     def differences(self, other: "Fingerprint") -> list[str]:
         return [name for name in self.__struct_fields__ if getattr(self, name) != getattr(other, name)]
@@ -128,4 +129,31 @@ class PlannerRecord(msgspec.Struct, frozen=True, kw_only=True):
     decisions: tuple[PlannerDecision, ...] = ()
 
 
-Record = NodeRecord | ControllerRecord | HostRecord | Claim | PlannerRecord
+class RolloutRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a host stands in a rolling change. Hosts of different versions read each other's."""
+
+    id: str  # That of its HostRecord.
+    address: str
+    generation: str
+    is_head: bool = False
+    has_controllers: bool = False
+    state: Literal["starting", "serving", "leaving"] = "starting"
+    wants: str = ""  # The generation that it has prepared for, or only the version that starts that name.
+    problem: str = ""  # Why it cannot prepare.
+    source: str = ""  # Its model and revision, as they were asked for.
+    commit: str | None = None  # What that meant on the hub.
+
+
+class Turn(msgspec.Struct, frozen=True, kw_only=True):
+    """The lock of a rolling change. It outlasts its host's command, which ends to start again."""
+
+    ID: ClassVar[str] = "last"
+
+    id: str = ID
+    host: str
+    address: str
+    decodes: bool
+    others: tuple[str, ...]  # The ids that the other hosts had.
+
+
+Record = NodeRecord | ControllerRecord | HostRecord | Claim | PlannerRecord | RolloutRecord | Turn

@@ -52,6 +52,8 @@ async def _version(number: str, request: Request) -> Response:
 async def _ready(controller: Controller, request: Request) -> Response:
     if not controller.knows_members:
         raise RequestError("This controller has not yet read the cluster's members from etcd.", status=503)
+    if not controller.is_open:
+        raise RequestError("A change is being rolled, and other controllers serve meanwhile.", status=503)
     return json_response({"status": "ok"})
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -12,6 +13,7 @@ from msgspec import structs
 from baton.cluster import Network, Registry, read_tls, saved_or_new_token, token_path, with_https_files, with_key_file
 from baton.core import ROLES, Role, StartupError
 from baton.launch._address import check_ports, checked_address, ip_of, is_loopback, own_address
+from baton.launch._background import in_background
 from baton.launch._download import find_model, spec_at_hand
 from baton.launch._draft import DraftModel, draft_spec_at_hand, vet_with_draft, with_draft_folder
 from baton.launch._fingerprint import Stamps, fingerprint
@@ -19,11 +21,12 @@ from baton.launch._join_config import JoinConfig
 from baton.launch._member_factory import MemberFactory
 from baton.launch._scratch import scratch_folder
 from baton.launch._signals import StopSignals
-from baton.launch.etcd import PrivateEtcd, check_name_is_free, private_secret, private_tls, users_etcd
+from baton.launch.etcd import PrivateEtcd, check_name_is_free, private_secret, private_tls, running_commit, users_etcd
 from baton.launch.host._announce import announce, inspect_machine
 from baton.launch.host._ready_file import ReadyFile
-from baton.launch.host._run import run_host
+from baton.launch.host._run import host_rollout, model_source, run_host
 from baton.launch.planning import check_devices, plan_host
+from baton.launch.ssh import CHANGING
 from baton.settings import Settings
 
 _MAX_TEMPLATE_BYTES = 1 << 20
@@ -31,8 +34,16 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 _log = logging.getLogger(__name__)
 
 
-def run_head(settings: Settings, on_ready: Callable[[Network], None], expected: dict[Role, int] | None = None) -> None:
-    """`expected` counts the nodes, on all hosts, that /health waits for. By default they are this host's."""
+def run_head(
+    settings: Settings,
+    on_ready: Callable[[Network], None],
+    expected: dict[Role, int] | None = None,
+    asked: threading.Event | None = None,
+) -> None:
+    """`expected` counts the nodes, on all hosts, that /health waits for. By default they are this host's.
+
+    `baton launch` sets `asked` to have the head stop, so that it can start one with other settings.
+    """
     signals = StopSignals()
     signals.install()
     ready_file = ReadyFile(settings.ready_file)
@@ -48,7 +59,9 @@ def run_head(settings: Settings, on_ready: Callable[[Network], None], expected: 
     planned = partial(plan_host, settings, machine=inspect_machine(settings), on_loopback=is_loopback(network.address))
     needs_weights = bool(settings.prefill or settings.decode) and settings.load_format != "dummy"
     vet = partial(vet_with_draft, settings, planned)
-    folder, spec = find_model(settings.model, settings.revision, needs_weights=needs_weights, vet=vet)
+    # A head that is replaced, and has an empty cache, must not move the cluster to whatever the hub has now.
+    commit = running_commit(registry, model_source(settings)) if registry else None
+    folder, spec = find_model(settings.model, settings.revision, needs_weights=needs_weights, vet=vet, commit=commit)
     draft = DraftModel.find(settings, needs_weights=needs_weights, model=folder)
     announce(shaped := planned(spec, draft=draft and draft.spec), network.address)
     settings, plan = with_draft_folder(shaped.settings, draft), shaped.plan
@@ -81,18 +94,33 @@ def run_head(settings: Settings, on_ready: Callable[[Network], None], expected: 
             etcd_secret=secret,
             kv_transport=plan.kv_transport,
             commit=commit,
-        )
+        ).with_generation(network.token)
         expected = expected or {role: settings.count(role) for role in ROLES}
         factory = MemberFactory(
             settings, folder, spec, plan, registry, network, join_config, expected, stamps=stamps, draft=draft
         )
 
-        def tend_etcd() -> bool:
+        rollout = host_rollout(factory, is_head=True)
+
+        def goes_on() -> bool:
             if etcd:
                 etcd.revive()
-            return True
+            if is_asked := bool(asked and asked.is_set()):
+                _log.info(CHANGING)
+                in_background(rollout.leave()).result()
+            return not is_asked
 
-        run_host(factory, scratch, signals, ready_file, None, lambda: on_ready(network), tend_etcd)
+        run_host(factory, rollout, scratch, signals, ready_file, None, lambda: on_ready(network), goes_on)
+
+
+def prepare_host(settings: Settings) -> str:
+    """Fetch the model, and do the checks that need neither the ports nor the memory, which a running host holds."""
+    read_tls(settings)
+    with_https_files(with_key_file(settings))
+    needs_weights = bool(settings.prefill or settings.decode) and settings.load_format != "dummy"
+    folder, _ = find_model(settings.model, settings.revision, needs_weights=needs_weights)
+    DraftModel.find(settings, needs_weights=needs_weights, model=folder)
+    return "Prepared for the change."
 
 
 def check_host(settings: Settings) -> str:

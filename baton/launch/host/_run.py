@@ -16,9 +16,10 @@ from baton.launch._background import in_background
 from baton.launch._member_factory import MemberFactory
 from baton.launch._ray import connected_to_ray
 from baton.launch._signals import StopSignals
-from baton.launch.etcd import HostRegistration
+from baton.launch.etcd import HostRegistration, HostRollout
 from baton.launch.host._ready_file import ReadyFile
-from baton.protocol import HostRecord
+from baton.protocol import HostRecord, RolloutRecord
+from baton.settings import Settings
 from baton.v1 import admin_pb2
 
 if TYPE_CHECKING:
@@ -30,8 +31,27 @@ _POLL_S = 0.5
 _log = logging.getLogger(__name__)
 
 
+def model_source(settings: Settings) -> str:
+    return f"{settings.model}@{settings.revision or ''}"
+
+
+def host_rollout(factory: MemberFactory, *, is_head: bool) -> HostRollout:
+    address, config = factory.network.address, factory.join_config
+    record = RolloutRecord(
+        id=f"{address}-{secrets.token_hex(4)}",
+        address=address,
+        generation=config.fingerprint.generation,
+        is_head=is_head,
+        has_controllers=bool(factory.settings.controllers),
+        source=model_source(factory.settings),
+        commit=config.commit,
+    )
+    return HostRollout(factory.registry, record)
+
+
 def run_host(
     factory: MemberFactory,
+    rollout: HostRollout,
     scratch: Path,
     signals: StopSignals,
     ready_file: ReadyFile,
@@ -47,7 +67,7 @@ def run_host(
     factory = replace(factory, scratch=scratch)
     settings, plan, address = factory.settings, factory.plan, factory.network.address
     record = HostRecord(
-        id=f"{address}-{secrets.token_hex(4)}",
+        id=rollout.record.id,
         address=address,
         prefill=settings.count("prefill"),
         decode=settings.decode,
@@ -58,6 +78,7 @@ def run_host(
     )
     admins = [host_port(address, settings.ports(index)[1]) for index in range(settings.controllers)]
     with (
+        rollout,
         connected_to_ray(scratch, settings) as ray,
         HostRegistration(factory.registry, record) as registration,
         contextlib.ExitStack() as ending,
@@ -74,6 +95,7 @@ def run_host(
                 _wait_until_routed(factory.network, any_of, reconciler)
             try:
                 with contextlib.suppress(KeyboardInterrupt), ready_file:
+                    in_background(rollout.update(state="serving"))
                     on_ready()
                     while goes_on():
                         time.sleep(_POLL_S)
@@ -81,14 +103,15 @@ def run_host(
                         ray.trim_logs()
             except RestartNeeded as error:
                 _log.warning("%s", error)
-                _drain(reconciler, settings.shutdown_timeout)
+                _drain(reconciler, rollout, settings.shutdown_timeout)
                 raise
-            _drain(reconciler, settings.shutdown_timeout)
+            _drain(reconciler, rollout, settings.shutdown_timeout)
         finally:
             signals.ignore()
 
 
-def _drain(reconciler: "Reconciler", timeout_s: float) -> None:
+def _drain(reconciler: "Reconciler", rollout: HostRollout, timeout_s: float) -> None:
+    in_background(rollout.update(state="leaving"))
     _log.info("Stopping. Requests get %g s to finish; Ctrl-C again ends them now.", timeout_s)
     reconciler.drain()
 

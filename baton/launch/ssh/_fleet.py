@@ -1,159 +1,132 @@
-"""Checks, starts, watches and stops the hosts of a hosts file."""
+"""Checks, starts, changes and stops the hosts of a hosts file."""
 
 import asyncio
-import contextlib
 import logging
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
-
-import msgspec
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from baton.core import StartupError
 from baton.launch._join_config import VERSION
 from baton.launch._signals import StopSignals
-from baton.launch.logs import Entry, relay
-from baton.launch.ssh._heartbeat import SILENCE_S, HostAssignment
-from baton.launch.ssh._session import SSH_FAILED, Remote, Session
+from baton.launch.ssh._host import Host, HostPlan
 
-_CHECK_TIMEOUT_S = 120
-_NOT_FOUND = (126, 127)  # A shell's, for a command that it cannot run.
-_FIRST_RETRY_S = 2
-_LONGEST_RETRY_S = 60
 _STOP_MARGIN_S = 30
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class HostPlan:
-    remote: Remote
-    check_arguments: list[str]
-    assignment: HostAssignment
-
-
-class _Host:
-    def __init__(self, plan: HostPlan) -> None:
-        self.plan = plan
-        self.name = plan.remote.address
-        self.is_stopping = asyncio.Event()
-        self.session = Session(plan.remote, plan.assignment, self._heard)
-
-    def report(self, line: str) -> None:
-        _log.info("%s", line, extra={"fields": {"host": self.name}})
-
-    async def check(self) -> None:
-        version = (await self._ask(["--version"])).rpartition(" ")[2]
-        if version != VERSION:
-            raise StartupError(f"{self.name} has Baton {version[:50]}, and this host {VERSION}. Install the same.")
-        self.report(await self._ask(self.plan.check_arguments))
-
-    async def run(self, all_ready: asyncio.Event) -> None:
-        """Once the cluster has come up, a host that is lost is started again, for as long as it takes."""
-        delay_s = _FIRST_RETRY_S
-        while True:
-            started_s = time.monotonic()
-            status = await self.session.run()
-            if self.is_stopping.is_set():
-                self.report(
-                    f"Out of reach. It stops by itself within {SILENCE_S} s." if status == SSH_FAILED else "Stopped."
-                )
-                return
-            if not all_ready.is_set():
-                raise StartupError(self._failure(self.session, status))
-            delay_s = _FIRST_RETRY_S if time.monotonic() - started_s > _LONGEST_RETRY_S else delay_s
-            self.report(f"Lost. The other hosts go on, and this one is started again in {delay_s} s.")
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.is_stopping.wait(), delay_s)
-                return
-            delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
-            # The file's totals may no longer hold, and /health must not wait for them.
-            self.session = Session(
-                self.plan.remote, msgspec.structs.replace(self.plan.assignment, expected=None), self._heard
-            )
-
-    def stop(self) -> None:
-        self.is_stopping.set()
-        self.session.stop()
-
-    def _heard(self, entry: Entry) -> None:
-        relay(entry, host=self.name)
-
-    async def _ask(self, arguments: list[str]) -> str:
-        assignment = msgspec.structs.replace(self.plan.assignment, check_only=True)
-        session = Session(replace(self.plan.remote, arguments=arguments), assignment, lambda _: None)
-        try:
-            status = await asyncio.wait_for(session.run(), _CHECK_TIMEOUT_S)
-        except TimeoutError:
-            raise StartupError(f"{self.name} did not finish its check in {_CHECK_TIMEOUT_S} s.") from None
-        if status:
-            raise StartupError(self._failure(session, status))
-        return session.last_line
-
-    def _failure(self, session: Session, status: int) -> str:
-        words = session.last_line.removeprefix("Error: ").rstrip(".") or f"its command ended with status {status}"
-        if status == SSH_FAILED:
-            return f"{self.name} cannot be reached: {words}. `ssh {self.name}` must work without a question."
-        advice = " Install Baton there, and give its path as `command` under `ssh`." * (status in _NOT_FOUND)
-        return f"{self.name}: {words}.{advice}"
-
-
-async def run_fleet(plans: list[HostPlan], shutdown_timeout_s: float, on_ready: Callable[[], None]) -> bool:
+async def run_fleet(
+    plans: list[HostPlan],
+    shutdown_timeout_s: float,
+    on_ready: Callable[[], None],
+    changes: AsyncIterator[list[HostPlan]] | None = None,
+) -> bool:
     """Serve until a signal, and return False if that came before every host was ready. Every host is then stopped."""
-    hosts, interrupts = [_Host(plan) for plan in plans], asyncio.Queue[None]()
+    fleet, interrupts = Fleet(2 * shutdown_timeout_s + _STOP_MARGIN_S), asyncio.Queue[None]()
     loop = asyncio.get_running_loop()
     StopSignals(lambda: loop.call_soon_threadsafe(interrupts.put_nowait, None)).install()
-    interrupted, all_ready = asyncio.create_task(interrupts.get()), asyncio.Event()
+    came_up = asyncio.Event()
 
-    _log.info("Checking %d hosts", len(hosts))
-    checks = asyncio.gather(*(host.check() for host in hosts), return_exceptions=True)
-    await _first_of(checks, interrupted)
-    if interrupted.done():
-        return False
-    if failures := [str(result) for result in checks.result() if result]:
-        raise StartupError("\n".join([*failures, "Nothing was started."]))
+    async def serve() -> None:
+        await fleet.start(plans)
+        came_up.set()
+        on_ready()
+        while changes:
+            await fleet.change(await anext(changes))
+        await asyncio.gather(*(asyncio.shield(host.task) for host in fleet.hosts))
 
-    runs = {host: asyncio.create_task(host.run(all_ready)) for host in hosts}
-    starts = asyncio.gather(*(host.session.ready.wait() for host in hosts))
+    tasks = serving, _ = asyncio.create_task(serve()), asyncio.create_task(interrupts.get())
     try:
-        await _first_of(starts, interrupted, *runs.values())
-        if starts.done():
-            all_ready.set()
-            on_ready()
-            await _first_of(interrupted, *runs.values())
-        for run in runs.values():
-            if run.done():
-                run.result()
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if serving.done():
+            serving.result()
     finally:
-        interrupted.cancel()
-        await _stop(runs, interrupts, 2 * shutdown_timeout_s + _STOP_MARGIN_S)
-    return all_ready.is_set()
+        for task in tasks:
+            task.cancel()
+        await fleet.stop(interrupts)
+    return came_up.is_set()
 
 
-async def _first_of(*futures: asyncio.Future[Any]) -> None:
-    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+class Fleet:
+    def __init__(self, stop_timeout_s: float) -> None:
+        self.hosts: list[Host] = []  # The first is the head.
+        self._stop_timeout_s = stop_timeout_s
 
+    async def start(self, plans: list[HostPlan]) -> None:
+        _log.info("Checking %d hosts", len(plans))
+        await _all_pass((plan.check(VERSION, "this host") for plan in plans), "Nothing was started.")
+        self.hosts = [Host(plan) for plan in plans]
+        await _until_ready(self.hosts)
 
-async def _stop(runs: dict[_Host, asyncio.Task[None]], interrupts: asyncio.Queue[None], timeout_s: float) -> None:
-    """Hosts with controllers go first, since their requests need the others' nodes to finish."""
-    _log.info("Stopping every host. Ctrl-C again ends their requests now.")
+    async def change(self, plans: list[HostPlan]) -> None:
+        """Return once the head has changed. The other hosts then take their turns by themselves."""
+        known, wanted = {host.name: host for host in self.hosts}, {plan.remote.address: plan.later() for plan in plans}
+        head = self.hosts[0]
+        if known.keys() == wanted.keys() and all(wanted[name].runs_as(host.plan) for name, host in known.items()):
+            return
+        _log.info("The hosts file has changed. Checking %d hosts", len(plans))
+        try:
+            version = await plans[0].version()
+            checks = (plan.check(version, "the head", is_running=name in known) for name, plan in wanted.items())
+            await _all_pass(checks, "Nothing was changed.")
+            await self._add([plan for name, plan in wanted.items() if name not in known])
+            await self._remove([host for name, host in known.items() if name not in wanted])
+            if not wanted[head.name].runs_as(before := head.plan):
+                head.change(wanted[head.name])
+                if failure := await head.outcome:
+                    head.change(before)
+                    raise StartupError(f"{failure}\nThe head starts again as it was.")
+        except StartupError as error:
+            _log.error("The change to the hosts file cannot start, and the cluster goes on serving. %s", error)
+            return
+        for host in self.hosts[1:]:
+            if not wanted[host.name].runs_as(host.plan):
+                host.change(wanted[host.name])
+        _log.info("The change is accepted. Each host that it concerns starts again in its turn")
 
-    async def hurry() -> None:
-        while True:
-            await interrupts.get()
-            for host in runs:
+    async def stop(self, interrupts: asyncio.Queue[None]) -> None:
+        """Hosts with controllers go first, since their requests need the others' nodes to finish."""
+        if not (hosts := self.hosts):
+            return
+        _log.info("Stopping every host. Ctrl-C again ends their requests now.")
+
+        async def hurry() -> None:
+            while True:
+                await interrupts.get()
+                for host in hosts:
+                    host.stop()
+
+        hurrying = asyncio.create_task(hurry())
+        await self._remove(list(hosts))
+        hurrying.cancel()
+
+    async def _add(self, plans: list[HostPlan]) -> None:
+        self.hosts += (added := [Host(plan) for plan in plans])
+        try:
+            await _until_ready(added)
+        except StartupError:
+            await self._remove(added)
+            raise
+
+    async def _remove(self, hosts: list[Host]) -> None:
+        for has_controllers in True, False:
+            group = [host for host in hosts if bool(host.plan.assignment.controllers) == has_controllers]
+            for host in group:
                 host.stop()
+            if group:
+                await asyncio.wait([host.task for host in group], timeout=self._stop_timeout_s)
+            for host in group:
+                if host.task.cancel():
+                    host.report("It has not stopped yet, and is left to finish by itself.")
+        await asyncio.gather(*(host.task for host in hosts), return_exceptions=True)
+        self.hosts = [host for host in self.hosts if host not in hosts]
 
-    hurrying = asyncio.create_task(hurry())
-    for has_controllers in True, False:
-        group = {host: run for host, run in runs.items() if bool(host.plan.assignment.controllers) == has_controllers}
-        for host in group:
-            host.stop()
-        if group:
-            await asyncio.wait(group.values(), timeout=timeout_s)
-        for host, run in group.items():
-            if run.cancel():
-                host.report("It has not stopped yet, and is left to finish by itself.")
-    hurrying.cancel()
-    await asyncio.gather(*runs.values(), return_exceptions=True)
+
+async def _all_pass(checks: Iterable[Awaitable[None]], otherwise: str) -> None:
+    if failures := [str(result) for result in await asyncio.gather(*checks, return_exceptions=True) if result]:
+        raise StartupError("\n".join([*failures, otherwise]))
+
+
+async def _until_ready(hosts: list[Host]) -> None:
+    for outcome in asyncio.as_completed([host.outcome for host in hosts]):
+        if failure := await outcome:
+            raise StartupError(failure)

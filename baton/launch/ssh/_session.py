@@ -13,7 +13,7 @@ from pydantic import Field
 
 from baton.core import StartupError
 from baton.launch.logs import Entry, read_entry
-from baton.launch.ssh._heartbeat import BEAT, BEAT_S, READY, STOP, HostAssignment
+from baton.launch.ssh._heartbeat import BEAT, BEAT_S, CHANGE, CHANGING, READY, STOP, HostAssignment
 from baton.settings import Port, Strict
 
 SSH_FAILED = 255
@@ -51,6 +51,7 @@ class Session:
     def __init__(self, remote: Remote, assignment: HostAssignment, heard: Callable[[Entry], None]) -> None:
         self.ready = asyncio.Event()
         self.last_line = ""
+        self.is_changing = False  # It has taken its turn, and stops to be started again.
         self._remote = remote
         self._assignment = assignment
         self._heard = heard
@@ -84,6 +85,9 @@ class Session:
         """The first call drains the host, and the next ends it at once."""
         self._say(STOP)
 
+    def ask_to_change(self) -> None:
+        self._say(CHANGE)
+
     async def _relay(self, output: asyncio.StreamReader) -> None:
         while not output.at_eof():
             with contextlib.suppress(ValueError):  # A line of over 64 KiB is dropped.
@@ -92,6 +96,7 @@ class Session:
                     # ssh's own last words must not hide the command's.
                     self.last_line = message if not self.last_line.startswith("Error: ") else self.last_line
                     self._heard(entry)
+                    self.is_changing |= message == CHANGING
                     if message == READY:
                         self.ready.set()
 
