@@ -17,7 +17,7 @@ def run_head(settings, on_ready):
         mark.touch()
         raise {"restart": RestartNeeded, "fault": ValueError}[os.environ["ERROR"]]("The cause.")
 
-sys.modules["baton.launch.host"] = types.SimpleNamespace(run_head=run_head, check_host=None)
+sys.modules["baton.launch.host"] = types.SimpleNamespace(run_head=run_head, check_host=None, prepare_host=None)
 main()
 """
 CONFIG = "api-key: k\n"
