@@ -27,6 +27,10 @@ DispatchMethod = Literal["total_tokens", "total_requests", "round_robin", "cache
 KvTransport = Literal["grpc", "nixl"]
 LocalPrefill = Literal["auto", "never"]
 PolicyName = Literal["decode-first", "prefill-first"]
+# But for the first two, these are vLLM's names for what a checkpoint holds already.
+Quantization = Literal[
+    "int8", "int4", "awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors", "mxfp4", "gguf"
+]
 SchedulingPolicy = Literal["fcfs", "priority"]
 
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
@@ -266,6 +270,9 @@ class SchedulingSettings(NodeSettings):
         "fcfs", description="priority serves first the requests whose `priority` field is lowest."
     )
     max_model_len: Tokens | None = Field(None, description="Most tokens in a prompt plus its output.")
+    quantization: Quantization | None = Field(
+        None, description="int8 or int4 quantises an ordinary checkpoint as it loads. Default: as the checkpoint is."
+    )
     kv_cache_dtype: KVDtype = Field("auto", description="fp8 and int8 keep KV in 8 bits. auto is the model's dtype.")
     prefill_set: NodeSettings = Field(NodeSettings(), description="A setting for prefill nodes only. Repeatable.")
     decode_set: NodeSettings = Field(NodeSettings(), description="A setting for decode nodes only. Repeatable.")

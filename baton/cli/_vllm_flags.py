@@ -59,7 +59,6 @@ REFUSED = {
     "Use --controllers.": "api-server-count",
     "Use --num-blocks.": "kv-cache-memory-bytes",
     "Use --prefill-chunk-size.": "long-prefill-token-threshold",
-    "Baton quantises nothing. Drop it, and serve an unquantised checkpoint.": "quantization",
     "Use --kv-cache-dtype fp8, which is e4m3, or int8. auto follows --dtype.": (
         "kv-cache-dtype=fp8_e4m3|fp8_e5m2|fp8_inc|fp8_ds_mla|bfloat16|float16"
     ),

@@ -48,6 +48,7 @@ class Engine:
         state_slots: int = 1,
         kv_dtype: KVDtype = "auto",
         dummy_seed: int | None = None,
+        quantization: str | None = None,
         budget: int = 2048,
         max_num_seqs: int = 256,
         graphs: GraphRule | None = None,
@@ -65,7 +66,8 @@ class Engine:
         """
         spec = ModelSpec.read(folder)
         weights = weights or (Checkpoint(folder) if dummy_seed is None else DummyWeights(spec, dummy_seed))
-        self.spec = spec = as_stored(spec, folder) if isinstance(weights, Checkpoint) else spec
+        spec = as_stored(spec, folder) if isinstance(weights, Checkpoint) else spec
+        self.spec = spec = spec.quantised_as(quantization)
         where = _find_device(device)
         self.kernel = _choose_kernel(kernel, where, dtype)
         state_slots *= bool(spec.recurrence)

@@ -142,8 +142,8 @@ def test_a_config_file_is_read_like_the_line(read, tmp_path, caplog):
     file.write_text("max_model_len: 8K\ntrust_remote_code: true\nenable-lora: false\nnum-gpu-blocks-override: 9\n")
     assert read(f"--config {file}") == Settings(max_model_len=8192, num_blocks=9)
     assert "does not need trust_remote_code" in caplog.text
-    file.write_text("quantization: awq\nport: 9000\ndtype: half\n")
-    with pytest.raises(StartupError, match=r"keys of \S+vllm.yaml:\n  quantization: .*\n  dtype: Use"):
+    file.write_text("cpu-offload-gb: 4\nport: 9000\ndtype: half\n")
+    with pytest.raises(StartupError, match=r"keys of \S+vllm.yaml:\n  cpu-offload-gb: .*\n  dtype: Use"):
         read(f"--config {file}")
 
 

@@ -66,7 +66,7 @@ def make_plan(
     draft: ModelSpec | None = None,
 ) -> Plan:
     """For the counts as they stand. `on_loopback` says that the nodes listen where no other host can reach them."""
-    sizes = {role: settings.size(role) for role in ROLES}
+    sizes, spec = {role: settings.size(role) for role in ROLES}, spec.quantised_as(settings.quantization)
     for role in ROLES:
         if settings.count(role) and sizes[role] not in spec.tensor_parallel_sizes:
             raise StartupError(f"On {role} nodes, {spec.why_not_split(sizes[role])}")
@@ -141,7 +141,8 @@ def _demand(
     draft = draft if role == "decode" else None
 
     def weights(part: ModelSpec) -> int:
-        return part.parameter_count * weight_bytes("cuda" if on_gpu else "cpu", kernel, dtype, part.checkpoint_dtype)
+        plain = weight_bytes("cuda" if on_gpu else "cpu", kernel, dtype, part.checkpoint_dtype)
+        return part.parameter_count * plain if kernel == "torch" else sum(part.weight_bytes(plain))
 
     def config_of(blocks: int, gpu_budget: int) -> SchedulerConfig:
         return settings.scheduler_config(role, on_gpu=on_gpu, default_blocks=blocks, gpu_budget=gpu_budget)
