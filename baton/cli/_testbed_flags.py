@@ -9,6 +9,7 @@ from baton.cli._workload_flags import FILE, Flags
 from baton.core import StartupError
 from baton.launch.specs import find_spec
 from baton.planner import GPUS, GRPC_GB_PER_S, Testbed, find_gpu
+from baton.settings import flag
 from baton.simulator import Profile, load_profile
 
 _LINK_RATES = 0.001, 10_000  # In GB/s.
@@ -27,9 +28,10 @@ def testbed_options(command: CommandT) -> CommandT:
 
 def choose_testbed(flags: Flags, model: str | None) -> Testbed:
     path, link_rate, kv_dtype = flags["profile"], flags["link_rate"], flags["kv_cache_dtype"] or "auto"
-    if kv_dtype != "auto" and not (flags["gpu"] or model):
-        fix = "Calibrate a cluster that has it, and drop it here" if path else "Give --gpu or --model"
-        raise StartupError(f"--kv-cache-dtype {kv_dtype} changes only costs and pools that are calculated. {fix}.")
+    for name in "kv_cache_dtype", "quantization":
+        if flags[name] not in (None, "auto") and not (flags["gpu"] or model):
+            fix = "Calibrate a cluster that has it, and drop it here" if path else "Give --gpu or --model"
+            raise StartupError(f"{flag(name)} {flags[name]} changes only costs and pools that are calculated. {fix}.")
     if path and (flags["gpu"] or model):
         raise StartupError(
             f"--profile has its own costs, and {'--gpu' if flags['gpu'] else '--model'} calculates others. Drop one."
@@ -38,7 +40,7 @@ def choose_testbed(flags: Flags, model: str | None) -> Testbed:
         testbed = Testbed(load_profile(path), is_measured=True)
     elif flags["gpu"] or model:
         gpu = find_gpu(flags["gpu"] or _USUAL_GPU)
-        testbed = Testbed.calculate(gpu, model, find_spec(model) if model else None, kv_dtype)
+        testbed = Testbed.calculate(gpu, model, find_spec(model) if model else None, kv_dtype, flags["quantization"])
     else:
         testbed = Testbed(Profile())
     if link_rate is None:

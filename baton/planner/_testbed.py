@@ -28,9 +28,10 @@ class Testbed:
 
     @classmethod
     def calculate(
-        cls, gpu: Gpu, name: str | None = None, spec: ModelSpec | None = None, kv_dtype: KVDtype = "auto"
+        cls, gpu: Gpu, name: str | None = None, spec: ModelSpec | None = None, kv_dtype: KVDtype = "auto", quantization: str | None = None
     ) -> Self:
         spec = spec or ModelSpec.read_config(Path(__file__).with_name("assumed_model.json"))
+        spec = spec.quantised_as(quantization)
         kv_bytes = replace(spec.kv_shape(DTYPE), kv_dtype=kv_dtype).token_bytes
         costs = calculate_costs(spec, gpu, _LINK_GB_PER_S, kv_bytes)
         return cls(Profile(name or Profile().model, "cuda", costs, kv_token_bytes=kv_bytes), False, spec, gpu)
