@@ -21,7 +21,7 @@ from baton.engine.backends.cuda import open_device
 from baton.hardware import gpu_memory_bytes
 from baton.models import ModelSpec
 
-_QWEN3_30B = {
+QWEN3_30B = {
     "model_type": "qwen3_moe",
     "vocab_size": 151936,
     "hidden_size": 2048,
@@ -73,4 +73,4 @@ def table(config: Mapping[str, object], dtype: str, where: str, steps: Sequence[
 if __name__ == "__main__":
     if not gpu_memory_bytes():
         sys.exit("The benchmark of experts needs an NVIDIA GPU, and torch sees none here.")
-    print(*table(_QWEN3_30B, "bfloat16", "cuda:0", (1, 32, 512, 1024, 2048, 8192), repeats=50), sep="\n")
+    print(*table(QWEN3_30B, "bfloat16", "cuda:0", (1, 32, 512, 1024, 2048, 8192), repeats=50), sep="\n")

@@ -23,6 +23,7 @@ from baton.engine.backends.cuda.triton._backend import TaskBatch
 from baton.engine.backends.cuda.triton._draw import Drawer
 from baton.hardware import SamplerRows
 from baton.models import SILU, Activation, ModelSpec, Routing
+from benchmarks.gpu_quantised import FORMS, random_matrix
 
 CPU = torch.device("cpu")
 
@@ -69,6 +70,22 @@ def launch_all(spec, dtype):
         launch_attention(spec, dtype, AttentionLayer(0, 128**-0.5), kv_dtype=kv_dtype)
 
 
+def launch_quantised(spec, dtype):
+    """Each form's smallest tile and its widening. Then, for the most elaborate form, all else."""
+    cache = PagedCache(spec.kv_shape(dtype), 16, 1, CPU)
+    backend, new = TritonBackend(spec, cache), cache.pages.new_zeros
+    for form in FORMS.values():
+        table = backend.table(random_matrix(form, 128, 512))
+        table(new(1, 512))
+        table.lookup(torch.zeros(1, dtype=torch.int32))
+    linear = backend.linear(random_matrix(FORMS["Q5_K"], 128, 1024), torch.zeros(128))
+    for rows in 64, 128, 513:
+        linear(new(rows, 1024))
+    router = Stack([random_matrix(FORMS["Q8_0"], 2, 128)], None)
+    gate_up, down = random_matrix(FORMS["MXFP4"], 256, 128), random_matrix(FORMS["Q5_K"], 128, 128, padding=32)
+    backend.mixture(router, Stack([gate_up] * 2, None), Stack([down] * 2, None), Routing(2, 1), SILU)(new(2, 128))
+
+
 def compile_for(capability, launch):
     """Call `launch`, and return the kernels that it would have run."""
     target, compiled, run = GPUTarget("cuda", capability, 32), [], triton.JITFunction.run
@@ -98,7 +115,6 @@ def describe(kernel):
 
 if __name__ == "__main__":
     spec = ModelSpec.read(Path(sys.argv[1]))
-    kernels = [
-        each for capability in (80, 90) for each in compile_for(capability, lambda: launch_all(spec, "bfloat16"))
-    ]
+    launch = launch_quantised if sys.argv[2:] == ["quantised"] else launch_all
+    kernels = [each for capability in (80, 90) for each in compile_for(capability, lambda: launch(spec, "bfloat16"))]
     print(json.dumps([describe(kernel) for kernel in kernels]))

@@ -39,6 +39,7 @@ def main():
     tests.join()
     missed = subprocess.call([sys.executable, "-m", "benchmarks.gpu"], cwd=ROOT)
     missed = subprocess.call([sys.executable, "-m", "benchmarks.gpu_experts"], cwd=ROOT) or missed
+    missed = subprocess.call([sys.executable, "-m", "benchmarks.gpu_quantised"], cwd=ROOT) or missed
     if absent := [name for name in LINK_NEEDS if not find_spec(name)]:
         print(f"The hand-off is not timed, because these are not installed: {', '.join(absent)}")
     else:

@@ -23,6 +23,7 @@ from baton.engine.backends.cuda._layout import Sections, Sizes, TileShape
 from baton.engine.backends.cuda.triton import _attention, _pointwise
 from baton.engine.backends.cuda.triton._launches import activate, by_rows
 from baton.engine.backends.cuda.triton._mixture import Mixture
+from baton.engine.backends.cuda.triton._quantised import PackedWeights, QuantisedLinear
 from baton.engine.backends.cuda.triton._recurrence import DeltaRule, gate
 from baton.models import Activation, ModelSpec, Routing
 
@@ -98,10 +99,12 @@ class TritonBackend:
         if spec.recurrence and cache.states:
             self._delta_rule = DeltaRule(spec.recurrence, spec.norm_eps, cache.states.values, cache.pages.dtype)
 
-    def linear(self, weight: Matrix, bias: Tensor | None) -> DeviceLinear:
+    def linear(self, weight: Matrix, bias: Tensor | None) -> DeviceLinear | QuantisedLinear:
+        if packed := PackedWeights.of([weight], self._pages):
+            return QuantisedLinear(packed, weight.shape[1], bias, self._pages)
         return DeviceLinear(weight.read(), bias, self._pages)
 
-    def table(self, weight: Matrix) -> DeviceLinear:
+    def table(self, weight: Matrix) -> DeviceLinear | QuantisedLinear:
         return self.linear(weight, None)
 
     def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Linear:
