@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Literal, NamedTuple, Protocol
 
 from baton.core._state import StateShape, StateStore
+from baton.core._tensor_parallel import Shard
 
 KVDtype = Literal["auto", "fp8", "int8"]  # auto is the dtype of the model.
 
@@ -137,9 +138,21 @@ class Window(NamedTuple):
         return min(64, 1 << max(0, self.tokens.bit_length() - 3))
 
 
+class OtherHeads(NamedTuple):
+    """The layers whose KV heads are fewer than the rest's, in a number that divides theirs, or of another size."""
+
+    layers: frozenset[int]
+    heads: int
+    head_dim: int
+
+
 @dataclass(frozen=True, slots=True)
 class KVShape:
-    """The KV of one token: a key and a value for each layer and KV head."""
+    """The KV of one token: a key and a value for each layer and KV head.
+
+    Ranks and frames number the heads of every layer up to `heads`. In a layer with fewer, several numbers in a row
+    stand for one head, and a range has each head that any of its numbers stands for.
+    """
 
     layers: int
     heads: int
@@ -148,21 +161,44 @@ class KVShape:
     window: Window | None = None  # If those layers have a pool of their own.
     kv_dtype: KVDtype = "auto"
     state: StateShape | None = None  # Of the recurrent layers, which are not among `layers`.
+    other: OtherHeads | None = None
 
     def is_windowed(self, layer: int) -> bool:
         return self.window is not None and layer in self.window.layers
 
     def by_pool(self, layers: range) -> list[range]:
-        """Cut a range wherever the next layer is in the other pool."""
-        if self.window is None:
+        """Cut a range wherever the next layer is in the other pool, or has other heads."""
+        if self.window is None and self.other is None:
             return [layers]
-        runs = (list(run) for _, run in groupby(layers, self.is_windowed))
+        other = self.other.layers if self.other else ()
+        runs = (list(run) for _, run in groupby(layers, lambda layer: (self.is_windowed(layer), layer in other)))
         return [range(run[0], run[-1] + 1) for run in runs]
 
     def pool_bytes(self, slots: int, window_slots: int) -> int:
         """The size of pools with room for so many tokens."""
-        windowed = len(self.window.layers) if self.window else 0
-        return ((self.layers - windowed) * slots + windowed * window_slots) * self.layer_bytes
+        counts = (window_slots if self.is_windowed(layer) else slots for layer in range(self.layers))
+        return sum(count * self.of_layer(layer).layer_bytes for layer, count in enumerate(counts))
+
+    def of_layer(self, layer: int) -> "KVShape":
+        """A shape in which every layer has this one's heads."""
+        if self.other is None or layer not in self.other.layers:
+            return self
+        return replace(self, heads=self.other.heads, head_dim=self.other.head_dim, other=None)
+
+    def stored_heads(self, layer: int, heads: range) -> range:
+        """The layer's own heads that these numbers stand for."""
+        each = self.heads // self.of_layer(layer).heads
+        return range(heads.start // each, -(-heads.stop // each))
+
+    def part_bytes(self, layers: range, heads: range) -> int:
+        """For one token, in layers that `by_pool` does not cut."""
+        return 2 * len(layers) * len(self.stored_heads(layers.start, heads)) * self.of_layer(layers.start).row_bytes
+
+    def sharded(self, shard: Shard) -> "KVShape":
+        """What one rank holds."""
+        other = self.other and self.other._replace(heads=len(shard.kv_heads(self.other.heads)))
+        state = self.state and replace(self.state, heads=len(shard.part(self.state.heads)))
+        return replace(self, heads=len(shard.kv_heads(self.heads)), other=other, state=state)
 
     @property
     def row_bytes(self) -> int:
@@ -175,7 +211,7 @@ class KVShape:
 
     @property
     def token_bytes(self) -> int:
-        return self.layers * self.layer_bytes
+        return self.pool_bytes(1, 1)
 
 
 class DeviceBytes(Protocol):
@@ -206,7 +242,7 @@ class KVStore(Protocol):
 
     Bytes are laid out as [layer, key or value, head, token, head_dim], whatever the block size or kernel.
     `tokens` counts from the start of the sequence whose block table is `blocks`. `heads` counts within this cache's
-    own, and None is all of them. `layers` are all in one pool, and `blocks` are of that pool.
+    own, and None is all of them. `layers` are all in one pool and have the same heads, and `blocks` are of that pool.
     """
 
     @property

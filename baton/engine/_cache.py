@@ -34,7 +34,8 @@ class PagedCache:
     Block b is the `block_size` slots from b * block_size, so one head's share of a block is contiguous. Nothing is
     ever cleared: whoever reads must stop at the sequence's last token.
 
-    The layers in `shape.window` have `window_blocks` blocks instead. Then `pages` is flat: the layers, end to end.
+    The layers in `shape.window` have `window_blocks` blocks instead. With those, or with layers that have other
+    heads, `pages` is flat: the layers, end to end.
 
     `pages` always has the model's dtype. The rows of an 8-bit cache are only bytes to it: see `_kv_rows.py`.
     """
@@ -50,26 +51,25 @@ class PagedCache:
         self.num_blocks = num_blocks
         self._backed_blocks = [0, 0]
         self._blocks = [window_blocks if shape.is_windowed(layer) else num_blocks for layer in range(shape.layers)]
-        rows = [2 * shape.heads * blocks * block_size for blocks in self._blocks]
-        self._first_rows = list(accumulate(rows, initial=0))
-        self._row_bytes = shape.row_bytes
-        width = shape.row_bytes // shape.item_bytes
+        self._shapes = [shape.of_layer(layer) for layer in range(shape.layers)]
+        sizes = (own.layer_bytes * blocks * block_size for own, blocks in zip(self._shapes, self._blocks, strict=True))
+        self._starts = list(accumulate(sizes, initial=0))  # Of each layer, in bytes.
         dtype = torch.float32 if shape.item_bytes == 4 else torch.bfloat16
         if device.type == "cpu":
             # An anonymous mapping takes memory only as it is written.
-            memory = mmap.mmap(-1, sum(rows) * self._row_bytes, flags=mmap.MAP_PRIVATE)
-            self.pages = torch.frombuffer(memory, dtype=dtype).view(-1, width)
+            memory = mmap.mmap(-1, self._starts[-1], flags=mmap.MAP_PRIVATE)
+            self.pages = torch.frombuffer(memory, dtype=dtype)
             # Copies go through numpy, since torch would start a pool of threads for each thread that calls it.
             self._bytes = np.frombuffer(memory, np.uint8)
         else:
-            self.pages = torch.empty(sum(rows), width, dtype=dtype, device=device)
-        if not shape.window:
-            self.pages = self.pages.view(shape.layers, 2, shape.heads, -1, width)
+            self.pages = torch.empty(self._starts[-1] // shape.item_bytes, dtype=dtype, device=device)
+        if not (shape.window or shape.other):
+            self.pages = self.pages.view(shape.layers, 2, shape.heads, -1, shape.row_bytes // shape.item_bytes)
 
     def layer(self, number: int) -> torch.Tensor:
         """[key or value, head, slot, row]."""
-        rows = self.pages.flatten(0, -2)[self._first_rows[number] : self._first_rows[number + 1]]
-        return rows.view(2, self.shape.heads, -1, rows.shape[1])
+        rows = self._rows(range(number, number + 1)).view(self.pages.dtype)
+        return rows.view(2, self._shapes[number].heads, -1, rows.shape[1])
 
     def read(self, blocks: Sequence[int], tokens: range, layers: range, heads: range | None = None) -> memoryview:
         runs, index = self._runs(blocks, tokens, layers, heads)
@@ -104,9 +104,9 @@ class PagedCache:
 
     def _back(self, first: int, stop: int, windowed: bool) -> None:
         """This changes no byte, so it may race with anything. Linux before 5.14 refuses it, which does no harm."""
-        block_bytes = self.block_size * self._row_bytes
         for layers in self._layers_in(windowed):
-            begin, end = (self._first_rows[layer] * self._row_bytes for layer in (layers.start, layers.stop))
+            block_bytes = self.block_size * self._shapes[layers.start].row_bytes
+            begin, end = self._starts[layers.start], self._starts[layers.stop]
             for plane in range(begin, end, self._blocks[layers.start] * block_bytes):
                 start = (plane + first * block_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
                 address, size = self._bytes.ctypes.data + start, plane + stop * block_bytes - start
@@ -120,33 +120,36 @@ class PagedCache:
     def _runs(
         self, blocks: Sequence[int], tokens: range, layers: range, heads: range | None
     ) -> tuple[NDArray[np.void], NDArray[np.int64]]:
-        """The pool from the first layer on, in runs of tokens that are sure to be neighbours, and the runs wanted."""
+        """The layers, in runs of tokens that are sure to be neighbours, and the runs wanted."""
         run = math.gcd(self.block_size, tokens.start, tokens.stop)
         index = self._places(blocks, tokens, layers, heads, run)
-        rest = self._bytes[self._first_rows[layers.start] * self._row_bytes :]
-        return rest.view(f"V{run * self._row_bytes}"), index
+        own = self._bytes[self._starts[layers.start] : self._starts[layers.stop]]
+        return own.view(f"V{run * self.shape.of_layer(layers.start).row_bytes}"), index
 
-    def _index(self, blocks: Sequence[int], tokens: range, layers: range, heads: range | None) -> NDArray[np.int64]:
-        """Where each token of each head lies in the flattened pool, in the order of a `KVStore`'s bytes."""
-        return self._places(blocks, tokens, layers, heads, run=1) + self._first_rows[layers.start]
+    def _rows(self, layers: range) -> torch.Tensor:
+        """The bytes of layers that have the same heads, with a row for each slot of each head."""
+        own = self.pages.view(-1).view(torch.uint8)[self._starts[layers.start] : self._starts[layers.stop]]
+        return own.view(-1, self.shape.of_layer(layers.start).row_bytes)
 
     def _places(
-        self, blocks: Sequence[int], tokens: range, layers: range, heads: range | None, run: int
+        self, blocks: Sequence[int], tokens: range, layers: range, heads: range | None, run: int = 1
     ) -> NDArray[np.int64]:
+        """Where each run of tokens of each head lies within the layers, in the order of a `KVStore`'s bytes."""
         if not 0 <= tokens.start <= tokens.stop <= len(blocks) * self.block_size:
             raise ValueError(f"tokens {tokens} lie outside a table of {len(blocks)} blocks")
         if not 0 <= layers.start <= layers.stop <= self.shape.layers:
             raise ValueError(f"layers {layers} lie outside a model of {self.shape.layers}")
         if len(self.shape.by_pool(layers)) > 1:
-            raise ValueError(f"only some of the layers {layers} are windowed")
+            raise ValueError(f"only some of the layers {layers} are windowed, or have other heads")
         heads = range(self.shape.heads) if heads is None else heads
         if not 0 <= heads.start <= heads.stop <= self.shape.heads:
             raise ValueError(f"heads {heads} lie outside a cache of {self.shape.heads}")
         first, skipped = divmod(tokens.start, self.block_size)
         table = tuple(blocks[first : -(-tokens.stop // self.block_size)])
         wanted = range(skipped // run, (skipped + len(tokens)) // run)
-        side = self.shape.heads, self._blocks[layers.start] if layers else self.num_blocks, self.block_size // run
-        return _number_runs(table, wanted, len(layers), heads, side)
+        num_blocks = self._blocks[layers.start] if layers else self.num_blocks
+        side = self.shape.of_layer(layers.start).heads, num_blocks, self.block_size // run
+        return _number_runs(table, wanted, len(layers), self.shape.stored_heads(layers.start, heads), side)
 
 
 @functools.lru_cache(maxsize=16)  # A transfer asks for the same tokens of one layer after another.

@@ -56,11 +56,12 @@ def second_model_bytes(spec: ModelSpec, dtype: str, budget: int, graphs: GraphRu
 
 def activation_bytes(spec: ModelSpec, dtype: str, tokens: int) -> int:
     """A layer's results are still held while the next layer makes its own, so most count twice."""
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    dims = [head_dim for _, head_dim in spec.head_kinds]
+    queries, keys = spec.heads * max(dims), max(kv_heads * head_dim for kv_heads, head_dim in spec.head_kinds)
     mlp = max(_mlp_width(layer.mlp, spec.hidden_size) for layer in spec.layers)
-    narrow = 4 * spec.hidden_size + 2 * (queries + 2 * keys) + 3 * queries + mlp
-    # The residual stream and RoPE's angles, in float32.
-    wide = 2 * spec.hidden_size + 2 * spec.head_dim * len(spec.ropes)
+    narrow = 4 * spec.hidden_size + 2 * (queries + 2 * keys) + 3 * spec.heads * sum(dims) + mlp
+    # The residual stream, RoPE's angles and what makes the layers' own inputs, in float32.
+    wide = 2 * spec.hidden_size + 2 * max(dims) * len(spec.ropes) + 2 * len(spec.layers) * spec.layer_input_size
     return tokens * (narrow * spec.kv_shape(dtype).item_bytes + wide * 4)
 
 
@@ -68,7 +69,8 @@ def _mlp_width(mlp: MlpSpec, hidden_size: int) -> int:
     """A mixture has a row of its own, with an input and a result, for each expert that a token goes to."""
     if not mlp.routing:
         return 5 * mlp.width
-    return mlp.routing.active * (5 * mlp.width + 2 * hidden_size) + 4 * mlp.routing.experts
+    shared = _mlp_width(mlp.shared, hidden_size) + 4 * hidden_size if mlp.shared else 0
+    return shared + mlp.routing.active * (5 * mlp.width + 2 * hidden_size) + 4 * mlp.routing.experts
 
 
 def sampler_bytes(vocab_size: int, item_bytes: int, rows: SamplerRows) -> int:

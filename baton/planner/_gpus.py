@@ -1,5 +1,8 @@
 """The GPUs that costs can be calculated for, and the arithmetic. docs/planning.md has its sources and its errors."""
 
+import math
+from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple
 
 from baton.core import StartupError
@@ -49,20 +52,34 @@ def calculate_costs(spec: ModelSpec, gpu: Gpu, link_gb_per_s: float, kv_bytes: i
     tables = table * (1 if spec.tied_embeddings else 2)
     routing = next((layer.mlp.routing for layer in spec.layers if layer.mlp.routing), None)
     share = routing.active / routing.experts if routing and routing.active < routing.experts else 0
-    experts = (spec.parameter_count - spec.active_parameter_count) / (1 - share)
+    read = spec.parameter_count - spec.vocab_size * layers * spec.layer_input_size  # That table is only looked up.
+    experts = (read - spec.active_parameter_count) / (1 - share)
     window = spec.window
+    (kv_items, kv_share), (query_items, query_share) = _attended(spec, math.prod), _attended(spec, itemgetter(1))
+    stored_items = sum(math.prod(spec.heads_of(spec.layers[index].attention)) for index in spec.kv_layers)
     return Costs(
-        step_s=(spec.parameter_count - experts - tables + table) * _ITEM_BYTES * byte_s + layers * _LAYER_S,
+        step_s=(read - experts - tables + table) * _ITEM_BYTES * byte_s + layers * _LAYER_S,
         token_s=(spec.active_parameter_count - tables) * product_s,
-        prefill_pair_s=2 * layers * spec.heads * spec.head_dim * product_s,
-        decode_context_s=kv_bytes * byte_s,
+        prefill_pair_s=2 * spec.heads * query_items * product_s,
+        decode_context_s=kv_bytes * (kv_items / stored_items) * byte_s,  # Layers that share KV each read it.
         sample_s=table * product_s + _SEQUENCE_S,
         transfer_token_s=kv_bytes / (1e9 * link_gb_per_s),
         all_reduce_s=2 * layers * gpu.hop_s,
         all_reduce_token_s=2 * layers * spec.hidden_size * _ITEM_BYTES / (1e9 * gpu.peer_gb_per_s * _PEER_SHARE),
-        kv_heads=spec.kv_heads,
+        kv_heads=min(heads.kv_heads for heads in spec.head_kinds),
         experts_s=experts * _ITEM_BYTES * byte_s,
         expert_share=share,
         window_tokens=window.tokens if window else 0,
-        window_share=len(window.layers) / layers if window else 0,
+        window_share=kv_share,
+        window_pair_share=query_share if query_share != kv_share else 0,
     )
+
+
+def _attended(spec: ModelSpec, size_of: Callable[[tuple[int, int]], int]) -> tuple[int, float]:
+    """The sum of a size of the heads over the layers that attend, and the share of it that has a window."""
+    readers = (
+        each for index, each in enumerate(spec.layers) if each.attention.kv_from is not None or index in spec.kv_layers
+    )
+    sizes = [(size_of(spec.heads_of(layer.attention)), layer.attention.window) for layer in readers]
+    total = sum(size for size, _ in sizes)
+    return total, sum(size for size, window in sizes if window) / total

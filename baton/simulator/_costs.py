@@ -1,6 +1,6 @@
 """What steps and transfers cost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -30,6 +30,7 @@ class Costs:
     expert_share: float = 0.0  # The share of them that one token uses.
     window_tokens: int = 0
     window_share: float = 0.0  # The share of the layers that attend to no more than `window_tokens`.
+    window_pair_share: float = 0.0  # Their share of `prefill_pair_s`, if their heads make that another. 0 is the same.
     # The share of `step_s` that crowding leaves alone. Losing a borrowed core slows arithmetic more than reading.
     uncrowded_share: float = 0.0
 
@@ -49,21 +50,21 @@ class Costs:
     def of_step(self, slices: Sequence[Slice]) -> float:
         tokens = draws = 0
         context = pairs = 0.0
-        seen: Callable[[float], float] = self._seen if self.window_share else float
+        share, pair_share = self.window_share, self.window_pair_share or self.window_share
         for piece in slices:
             tokens += (new := piece.stop - piece.start)
             draws += piece.draws if self.sample_s else 0
             # A chunk reads its context once, like a decode, and then has arithmetic of its own.
-            context += seen(piece.stop)
+            context += self._seen(piece.stop, share) if share else piece.stop
             if new > 1:
-                pairs += (new - 1) * seen((piece.start + piece.stop) / 2)
+                pairs += (new - 1) * self._seen((piece.start + piece.stop) / 2, pair_share)
         weights_s = self.step_s + self.experts_s * (1 - (1 - self.expert_share) ** tokens)  # If routing is even.
         attention_s = context * self.decode_context_s + pairs * self.prefill_pair_s
         return weights_s + tokens * self.token_s + attention_s + draws * self.sample_s
 
-    def _seen(self, context: float) -> float:
+    def _seen(self, context: float, share: float) -> float:
         """By the average layer."""
-        return context - self.window_share * max(0, context - self.window_tokens)
+        return context - share * max(0, context - self.window_tokens)
 
 
 def bare_slice(start: int, stop: int, *, draws: bool = True) -> Slice:

@@ -8,7 +8,7 @@ from baton.models._decoder import AttentionSpec, Decoder, LayerSpec, Norms
 from baton.models._rope import read_rope, rope_parameters
 from baton.models.families._parts import FULL, SLIDING, attention, decoder, mlp, sliding_layers, text_config, windowed
 
-_NORMS = Norms("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
+NORMS = Norms("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
 _DEFAULTS = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
@@ -58,7 +58,7 @@ def _attention(config: Config, rope: Config | None = None) -> AttentionSpec:
 
 def _gemma(config: Config, full: AttentionSpec, sliding: AttentionSpec, period: int) -> Decoder:
     """Of every `period` layers, the last sees the whole context."""
-    far, near = (LayerSpec(each, mlp(config, "hidden_activation"), _NORMS) for each in (full, sliding))
+    far, near = (LayerSpec(each, mlp(config, "hidden_activation"), NORMS) for each in (full, sliding))
     slides = sliding_layers(config, lambda index: (index + 1) % period != 0)
     return replace(
         decoder(config, (windowed(config, near) if each else far for each in slides)),

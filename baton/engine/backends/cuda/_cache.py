@@ -47,49 +47,46 @@ class DeviceCache(PagedCache):
     ) -> None:
         super().__init__(shape, block_size, num_blocks, device.where, window_blocks)
         self._device = device
-        self._head_bytes = self.pages.flatten(0, -2).view(torch.uint8)
         self.allocate_on_device = self._allocate
 
     def read(self, blocks: Sequence[int], tokens: range, layers: range, heads: range | None = None) -> memoryview:
-        index = self._index(blocks, tokens, layers, heads)
+        index = self._places(blocks, tokens, layers, heads)
         with self._device.beside_steps():
-            return self._device.download(self._head_bytes.index_select(0, self._device.upload(index))).reshape(-1).data
+            return (
+                self._device.download(self._rows(layers).index_select(0, self._device.upload(index))).reshape(-1).data
+            )
 
     def read_into(self, out: KVBytes, blocks: Sequence[int], tokens: range, layers: range, heads: range) -> None:
         if isinstance(out, memoryview):
             np.copyto(np.frombuffer(out, np.uint8), self.read(blocks, tokens, layers, heads))  # Without the GIL.
             return
         assert isinstance(out, DeviceBuffer)
-        index = self._index(blocks, tokens, layers, heads)
+        index = self._places(blocks, tokens, layers, heads)
         with self._device.beside_steps():
-            torch.index_select(self._head_bytes, 0, self._device.upload(index), out=out.tensor.view(len(index), -1))
+            torch.index_select(self._rows(layers), 0, self._device.upload(index), out=out.tensor.view(len(index), -1))
             self._device.wait()
 
     def write(
         self, blocks: Sequence[int], tokens: range, layers: range, data: KVBytes, heads: range | None = None
     ) -> None:
-        index, width = self._index(blocks, tokens, layers, heads), self._head_bytes.shape[1]
+        index, width = self._places(blocks, tokens, layers, heads), self.shape.of_layer(layers.start).row_bytes
         if data.nbytes != (size := len(index) * width):
             raise ValueError(f"{len(tokens)} tokens of {len(layers)} layers take {size} bytes, not {data.nbytes}")
         with self._device.beside_steps():
             if isinstance(data, DeviceBuffer):
-                self._head_bytes.index_copy_(0, self._device.upload(index), data.tensor.view(len(index), width))
+                self._rows(layers).index_copy_(0, self._device.upload(index), data.tensor.view(len(index), width))
                 self._device.wait()
             else:
                 assert isinstance(data, memoryview)
                 rows = self._device.upload(np.frombuffer(data, np.uint8).reshape(len(index), width))
-                self._head_bytes.index_copy_(0, self._device.upload(index), rows)
+                self._rows(layers).index_copy_(0, self._device.upload(index), rows)
 
     def copy_block(self, source: int, target: int, windowed: bool = False) -> None:
-        if not (runs := self._layers_in(windowed)):
-            return
-        sources, targets = (
-            np.concatenate([self._index([block], range(self.block_size), layers, None) for layers in runs])
-            for block in (source, target)
-        )
         with self._device.beside_steps():
-            rows = self._head_bytes.index_select(0, self._device.upload(sources))
-            self._head_bytes.index_copy_(0, self._device.upload(targets), rows)
+            for layers in self._layers_in(windowed):
+                rows = self._rows(layers)
+                planes = rows.view(-1, self._blocks[layers.start], self.block_size * rows.shape[1])
+                planes[:, target] = planes[:, source]
 
     def _allocate(self, size: int) -> DeviceBuffer:
         with self._device.beside_steps():

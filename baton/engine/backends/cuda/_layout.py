@@ -83,11 +83,18 @@ class TileShape(NamedTuple):
     part_queries: int
 
     @classmethod
-    def of(cls, spec: ModelSpec, item_bytes: int) -> "TileShape":
+    def of(cls, spec: ModelSpec, item_bytes: int, heads: tuple[int, int] | None = None) -> "TileShape":
         """Tiles shrink as heads grow, to fit the 99 KiB of shared memory that the smallest GPUs give a program."""
-        group, dims = spec.heads // spec.kv_heads, max(_LEAST_SIDE, power_of_two(spec.head_dim))
+        kv_heads, head_dim = heads or spec.head_kinds[0]
+        group, dims = spec.heads // kv_heads, max(_LEAST_SIDE, power_of_two(head_dim))
         keys = min(64, max(_LEAST_SIDE, (32 << 10) // (dims * item_bytes**2)))
         return cls(dims, keys, max(2 * keys, power_of_two(group)), max(_LEAST_SIDE, power_of_two(group)))
+
+
+def tokens_in_a_program(spec: ModelSpec, item_bytes: int) -> dict[tuple[int, int], int]:
+    """A tile has the most of these. Where a kind of heads takes fewer, several programs share each tile."""
+    queries = {heads: TileShape.of(spec, item_bytes, heads).tile_queries for heads in spec.head_kinds}
+    return {heads: count // (spec.heads // heads.kv_heads) for heads, count in queries.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,8 +106,10 @@ class Tiling:
 
     @classmethod
     def of(cls, spec: ModelSpec, item_bytes: int, processors: int, max_sequences: int) -> "Tiling":
-        tile_tokens = TileShape.of(spec, item_bytes).tile_queries // (spec.heads // spec.kv_heads)
-        return cls(tile_tokens, -(-_PROGRAMS_EACH * processors // spec.kv_heads), max_sequences, bool(spec.recurrence))
+        spare_parts = -(-_PROGRAMS_EACH * processors // min(heads.kv_heads for heads in spec.head_kinds))
+        return cls(
+            max(tokens_in_a_program(spec, item_bytes).values()), spare_parts, max_sequences, bool(spec.recurrence)
+        )
 
     def sizes(self, bucket: int) -> Sizes:
         """Room for any step of up to `bucket` tokens and `max_sequences` slices."""

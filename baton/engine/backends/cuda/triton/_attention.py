@@ -46,11 +46,12 @@ def attend(
     as they would its context. Neither loads a slot before the window, nor that slot's entry in the block table.
     """
     task = tasks + tl.program_id(0) * 6
-    length = tl.load(task + 1)
-    if length == 0:
+    skipped = tl.program_id(2) * (QUERIES // GROUP)  # The grid's last axis shares out a tile that is too long for one.
+    length = tl.minimum(tl.load(task + 1) - skipped, QUERIES // GROUP)
+    if length <= 0:
         return
-    row, position, table = tl.load(task), tl.load(task + 2), tl.load(task + 3)
-    start, stop = tl.load(task + 4), tl.load(task + 5)
+    row, position, table = tl.load(task) + skipped, tl.load(task + 2) + skipped, tl.load(task + 3)
+    start, stop = tl.load(task + 4), tl.minimum(tl.load(task + 5), position + length)
 
     kv_head = tl.program_id(1)
     token = tl.arange(0, QUERIES) // GROUP

@@ -16,6 +16,7 @@ def route(
     members,
     counts,
     scores,
+    gains,
     tables,
     row_count,
     table_count,
@@ -48,7 +49,10 @@ def route(
         weights = tl.where(rank < ACTIVE, weights, 0.0)
     real = tl.load(tables + rows, rows < table_count, 0) >= 0
     pairs = rows * ACTIVE + rank
-    tl.store(shares + pairs, tl.where(real, weights / tl.sum(weights, 1)[:, None], 0.0), chosen)
+    weights /= tl.sum(weights, 1)[:, None]
+    if gains is not None:
+        weights *= tl.load(gains + experts, exists, 0.0)
+    tl.store(shares + pairs, tl.where(real, weights, 0.0), chosen)
     # The order within a list varies from run to run, but no pair's result depends on it.
     place = tl.atomic_add(counts + experts, 1, chosen & real, sem="relaxed")
     tl.store(members + experts.to(tl.int64) * row_count + place, pairs, chosen & real)

@@ -9,13 +9,13 @@ from baton.engine.backends.cuda.triton import _pointwise
 from baton.models import Activation
 
 
-def by_rows(kernel: Any, count: int, width: int, *operands: object) -> None:
+def by_rows(kernel: Any, count: int, width: int, *operands: object, **named: object) -> None:
     """A program takes whole rows."""
     pad = power_of_two(width)
     # A tile has an element for every thread. Threads that shared one could read what another had just stored.
     rows = max(1, 2048 // pad)
     if count:
-        kernel[(-(-count // rows),)](*operands, rows, pad, num_warps=8)
+        kernel[(-(-count // rows),)](*operands, rows, pad, num_warps=8, **named)
 
 
 def by_tiles(kernel: Any, count: int, width: int, *operands: object) -> None:

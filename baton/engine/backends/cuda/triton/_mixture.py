@@ -46,30 +46,31 @@ class Mixture:
             # A node rehearses only its largest step, which would leave `project` for a request to compile.
             self(like.new_zeros(1, weights.shape[2]), like.new_empty(0, dtype=torch.int32))
 
-    def __call__(self, x: Tensor, tables: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, tables: Tensor, scored: Tensor | None = None, gains: Tensor | None = None) -> Tensor:
         """A row is padding if it has an entry in `tables`, and that is negative."""
         (count, width), (experts, active, _), out = x.shape, self._routing, torch.empty_like(x)
         if not count:
             return out
+        scored = x if scored is None else scored
         # Its extra passes over the activations repay only full tiles. In graphs it is reported to fault (torch 169970).
         if self._can_group and count * active >= experts * _PAIRS and not _is_captured(x):
-            shares, members, counts = self._route(x, tables[:0])  # Only rehearsals are eager and have padding.
+            shares, members, counts = self._route(scored, gains, tables[:0])  # Only rehearsals are eager and padded.
             results = self._by_torch(x, members, counts)
         else:
-            shares, members, counts = self._route(x, tables)
+            shares, members, counts = self._route(scored, gains, tables)
             inner = self._project(x, self._gate_up, members, counts, self._activation)
             results = self._project(inner, self._down, members, counts)
         by_tiles(_experts.combine, count, width, out, results, shares, count, active, width)
         return out
 
-    def _route(self, x: Tensor, tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _route(self, x: Tensor, gains: Tensor | None, tables: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         count, (experts, active, _) = len(x), self._routing
         scores = functional.linear(x.float(), *self._router)
         shares, members = scores.new_empty(count, active), tables.new_empty(experts, count)
         counts, pad = tables.new_zeros(experts), power_of_two(experts)
         rows = max(1, 512 // pad)  # A tile has an element for every thread, so no two threads make one pair's entry.
         _experts.route[(-(-count // rows),)](
-            shares, members, counts, scores, tables, count, len(tables), *self._routing, rows, pad
+            shares, members, counts, scores, gains, tables, count, len(tables), *self._routing, rows, pad
         )
         return shares, members, counts
 

@@ -11,7 +11,16 @@ from baton.engine.backends.cuda.triton._kv_rows import store_rows
 
 @triton.jit(do_not_specialize=["row_count"])
 def add_norm(
-    out, stream, delta, weight, row_count, EPS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, PAD: tl.constexpr
+    out,
+    stream,
+    delta,
+    weight,
+    row_count,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    PAD: tl.constexpr,
+    factor=1.0,
 ):
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, PAD)
@@ -19,7 +28,7 @@ def add_norm(
     inside = (rows < row_count)[:, None] & (columns < WIDTH)[None, :]
     x = tl.load(stream + at, inside, 0.0).to(tl.float32)
     if delta is not None:
-        x += tl.load(delta + at, inside, 0.0).to(tl.float32)
+        x = (x + tl.load(delta + at, inside, 0.0).to(tl.float32)) * factor
         tl.store(stream + at, x, inside)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)
@@ -115,6 +124,8 @@ def rotate_and_store(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     PAD: tl.constexpr,
+    KV_PROJECTIONS: tl.constexpr = 2,
+    VALUE_NORM: tl.constexpr = False,
 ):
     """Norm and rotate one head. A query head goes to `queries`, and a key head to the pool, along with its value.
 
@@ -125,7 +136,7 @@ def rotate_and_store(
     table = tl.load(tables + rows, rows < row_count, -1)
     pairs = tl.arange(0, PAD)[None, :]
     inside = (table >= 0)[:, None] & (pairs < HALF)
-    source = qkv + (rows[:, None] * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + pairs
+    source = qkv + (rows[:, None] * (HEADS + KV_PROJECTIONS * KV_HEADS) + head) * (2 * HALF) + pairs
     first = tl.load(source, inside, 0.0).to(tl.float32)
     second = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     if query_norm is not None:
@@ -147,9 +158,12 @@ def rotate_and_store(
         block = tl.load(blocks + table + position // BLOCK_SIZE, table >= 0, 0).to(tl.int64)
         slot = (head - HEADS).to(tl.int64) * slot_count + block * BLOCK_SIZE + position % BLOCK_SIZE
         store_rows(keys, slot, table >= 0, pairs, first, second, HALF, KV_DTYPE)
-        value = source + KV_HEADS * 2 * HALF
-        halves = tl.load(value, inside, 0.0).to(tl.float32), tl.load(value + HALF, inside, 0.0).to(tl.float32)
-        store_rows(values, slot, table >= 0, pairs, halves[0], halves[1], HALF, KV_DTYPE)
+        value = source + (KV_PROJECTIONS - 1) * KV_HEADS * 2 * HALF
+        low, high = tl.load(value, inside, 0.0).to(tl.float32), tl.load(value + HALF, inside, 0.0).to(tl.float32)
+        if VALUE_NORM:
+            factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + EPS)[:, None]
+            low, high = low * factor, high * factor
+        store_rows(values, slot, table >= 0, pairs, low, high, HALF, KV_DTYPE)
 
 
 @triton.jit
