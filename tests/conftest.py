@@ -116,3 +116,9 @@ def invoke(tmp_path, monkeypatch):
         return Outcome(result, outcome.output, str(outcome.exception) if outcome.exception else None)
 
     return invoke_with
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """Keeps the folders that stand for models out of the user's cache."""
+    monkeypatch.setattr("baton.launch._derived.cache_folder", lambda: tmp_path / "baton-cache")

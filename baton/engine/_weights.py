@@ -1,4 +1,4 @@
-"""Where the model's tensors come from: safetensors files, or a seed."""
+"""Where the model's tensors come from: safetensors or GGUF files, or a seed."""
 
 import ctypes
 import logging
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from baton.core import StartupError
 from baton.engine.backends import Matrix
-from baton.engine.quantised import Coded, from_safetensors, quantised_matrix, rounded
+from baton.engine.quantised import Coded, from_gguf, from_safetensors, gguf_floats, quantised_matrix, rounded
 from baton.models import EMBEDDING, HEAD, ModelSpec, StoredTensor, Weight, stored_tensors, unused_tensors, weight_files
+from baton.models.gguf import linked_files
 from baton.models.quantisation import Form
 
 _log = logging.getLogger(__name__)
@@ -76,17 +77,21 @@ class Checkpoint:
                 "Use a checkpoint in safetensors, or --load-format dummy for random weights."
             )
         self._tensors = stored_tensors(folder, ModelSpec.read(folder).quantisation)
+        self._is_gguf = bool(linked_files(folder))
 
     def read(self, name: str, *shape: int, part: _Part = ()) -> Tensor:
         if not (coded := self.coded(name)):
+            if self._is_gguf:
+                return gguf_floats(self._find(name), cast(tuple[slice, ...], part))
             return _mapped(self._find(name))[part]  # Still a view of the file, of which only the pages used get read.
         stack, sides = cast(tuple[int, ...], part[: len(shape) - 2]), part[len(shape) - 2 :]
         values = coded.read(stack, slice(None)).values(coded.scheme.form, coded.groups)
         return (values.T if coded.scheme.transposed else values)[sides]
 
     def coded(self, name: str) -> Coded | None:
-        stored = self._find(name)
-        return from_safetensors(stored, stored.scheme, _mapped) if stored.scheme else None
+        if not (scheme := (stored := self._find(name)).scheme):
+            return None
+        return from_gguf(stored, scheme) if self._is_gguf else from_safetensors(stored, scheme, _mapped)
 
     def _find(self, name: str) -> StoredTensor:
         """A tied table may be stored under either name."""

@@ -1,14 +1,14 @@
 """Finds the draft model of --speculative-config, and checks that its tokens are the model's."""
 
 import filecmp
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from baton.core import StartupError
-from baton.launch._download import find_model, spec_at_hand
+from baton.launch._download import find_model, name_for_others, spec_at_hand
+from baton.launch._other_tokenizer import read_tokens
 from baton.models import ModelSpec
 from baton.settings import Settings
 
@@ -53,9 +53,9 @@ def draft_spec_at_hand(settings: Settings) -> ModelSpec | None:
 
 def with_draft_folder(settings: Settings, draft: DraftModel | None) -> Settings:
     """Other hosts do not have this one's working directory."""
-    if not (draft and settings.speculation and os.path.isdir(os.path.expanduser(draft.name))):
+    if not (draft and settings.speculation):
         return settings
-    speculation = settings.speculation.model_copy(update={"model": str(draft.folder)})
+    speculation = settings.speculation.model_copy(update={"model": name_for_others(draft.name)})
     return settings.model_copy(update={"speculative_config": speculation})
 
 
@@ -72,20 +72,10 @@ def _check_tokens(drafts: Path, models: Path) -> None:
     """Added tokens may differ, since a fine-tune often renames spare ones."""
     if filecmp.cmp(drafts, models, shallow=False):
         return
-    (own, own_added), (other, other_added) = _tokens(drafts), _tokens(models)
+    (own, own_added), (other, other_added) = read_tokens(drafts), read_tokens(models)
     for token in sorted((own.keys() | other.keys()) - own_added - other_added):
         if own.get(token) != other.get(token):
             raise StartupError(
                 f"It has another vocabulary: its token {token} is {own.get(token)!r}, and the model's is "
                 f"{other.get(token)!r}. Use a draft model with the model's tokenizer, or the method ngram."
             )
-
-
-def _tokens(path: Path) -> tuple[dict[int, str], set[int]]:
-    from tokenizers import Tokenizer  # Late, since most starts do not need it.
-
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # The library has no class of its own.
-        raise StartupError(f"{path} cannot be read: {error}. Download the model again.") from error
-    return {token: text for text, token in tokenizer.get_vocab().items()}, set(tokenizer.get_added_tokens_decoder())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
+import huggingface_hub
 import psutil
 from huggingface_hub import constants, errors
 
@@ -17,6 +18,16 @@ _ABANDONED_AFTER_S = 600  # Another host may be writing to the same cache.
 
 class DownloadError(StartupError):
     pass
+
+
+def cached_snapshot(name: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """With no call to the hub. It may lack files that the hub has."""
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True)
+        )
+    except (OSError, errors.HFValidationError):
+        return None
 
 
 def download(name: str, revision: str | None, fetch: Callable[[], str]) -> Path:
@@ -37,6 +48,8 @@ def download(name: str, revision: str | None, fetch: Callable[[], str]) -> Path:
         for file in psutil.Process().open_files():
             if file.path.endswith(".incomplete"):
                 Path(file.path).unlink(missing_ok=True)
+        raise
+    except StartupError:
         raise
     except Exception as error:
         raise DownloadError(_explain(name, revision, error)) from error

@@ -10,6 +10,7 @@ from baton.models._decoder import (
     RecurrenceSpec,
     Routing,
 )
+from baton.models._from_gguf import blaming_gguf, gguf_configs
 from baton.models._header import StoredTensor
 from baton.models._rope import LinearScaling, Llama3Scaling, LongScaling, RopeSpec, YarnScaling
 from baton.models._spec import ModelSpec
@@ -39,7 +40,9 @@ __all__ = [
     "Weight",
     "YarnScaling",
     "as_stored",
+    "blaming_gguf",
     "check_index",
+    "gguf_configs",
     "layer_weights",
     "model_weights",
     "stored_tensors",

@@ -14,6 +14,7 @@ from baton.models._rope import RopeSpec
 from baton.models._sizes import weight_counts
 from baton.models._tensors import layer_weights, model_weights, weights_in
 from baton.models.families import find_family
+from baton.models.gguf import MARK, as_in_gguf
 from baton.models.quantisation import Kinds, Quantisation, read_quantisation, requested
 
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2}
@@ -40,7 +41,10 @@ class ModelSpec(Decoder):
     def read(cls, folder: Path) -> "ModelSpec":
         """Raise StartupError unless the folder describes a model that Baton runs."""
         if not (path := folder / "config.json").is_file():
-            raise StartupError(f"{folder} has no config.json. Name a model in the Hugging Face format, or its folder.")
+            raise StartupError(
+                f"{folder} has no config.json. Name a model in the Hugging Face format, or its folder. "
+                "For GGUF, name the file, or add its type to the hub's name, as in OWNER/MODEL:Q4_K_M."
+            )
         return cls.read_config(path)
 
     @classmethod
@@ -49,9 +53,13 @@ class ModelSpec(Decoder):
         generation_path = path.with_name("generation_config.json")
         generation = read_json_object(generation_path) if generation_path.is_file() else {}
         try:
-            return _parse(Config(config), Config(generation))
+            return cls.parse(config, generation)
         except (TypeError, ValueError, ArithmeticError) as error:
             raise StartupError(f"{path} is not valid: {error}. Correct it, or download the model again.") from error
+
+    @classmethod
+    def parse(cls, config: dict[str, Any], generation: dict[str, Any]) -> "ModelSpec":
+        return _parse(Config(config), Config(generation))
 
     def kv_shape(self, dtype: str) -> KVShape:
         if dtype not in _ITEM_BYTES:
@@ -172,8 +180,9 @@ def _parse(config: Config, generation: Config) -> ModelSpec:
     for each in config, text:
         _refuse_unsupported(each)
     dtype = config.get("dtype") or config.get("torch_dtype") or ("bfloat16" if quantisation else "float32")
+    decoder = family.describe(config)
     return ModelSpec(
-        **vars(family.describe(config)),
+        **vars(as_in_gguf(decoder) if MARK in config else decoder),
         family=family.model_type,
         eos_token_ids=_eos_token_ids(config) | _eos_token_ids(text) | _eos_token_ids(generation),
         sampling=_default_sampling(generation),

@@ -1,7 +1,7 @@
-"""Holds a config against the safetensors files. It reads their headers, and needs no torch."""
+"""Holds a config against the files of weights. It reads their headers, and needs no torch."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from baton.models._sizes import stored_sizes
 from baton.models._spec import ModelSpec
 from baton.models._tensors import EMBEDDING, HEAD, stored_shapes
 from baton.models._weight_files import read_index, weight_files
+from baton.models.gguf import Gguf, Part, linked_files, tensors_of
 from baton.models.quantisation import Quantisation, assemble, weight_name
 
 _PIECE_BYTES = 1 << 20
@@ -28,6 +29,8 @@ _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 
 def stored_tensors(folder: Path, quantisation: Quantisation | None) -> dict[str, StoredTensor]:
     """By the names that they would have in an unquantised model of text alone."""
+    if parts := linked_files(folder):
+        return tensors_of(Gguf.read(map(Part.local, parts)))
     stored = {key: tensor for path in weight_files(folder) for key, tensor in read_header(path).items()}
     if quantisation:
         stored = assemble({key: each for key, each in stored.items() if not _SKIPPED.fullmatch(key)}, quantisation)
@@ -46,11 +49,15 @@ def as_stored(spec: ModelSpec, folder: Path) -> ModelSpec:
         _check_tensor(name, tensors[name], shape)
     tables = [tensors[name] for name in (EMBEDDING, HEAD) if name in tensors]
     is_tied = spec.tied_embeddings and (len(tables) < 2 or _are_equal(*tables))
-    dtypes = {tensors[name].dtype for name, shape in shapes.items() if len(shape) > 1 and not tensors[name].scheme}
-    dtype = "bfloat16" if dtypes <= {"BF16"} else "float16" if dtypes == {"F16"} else "float32"
-    spec = replace(spec, tied_embeddings=is_tied, checkpoint_dtype=dtype)
+    spec = replace(spec, tied_embeddings=is_tied, checkpoint_dtype=plain_dtype(tensors[name] for name in shapes))
     quantisation = spec.quantisation and spec.quantisation._replace(stored_sizes=stored_sizes(spec, tensors))
     return replace(spec, quantisation=quantisation)
+
+
+def plain_dtype(tensors: Iterable[StoredTensor]) -> str:
+    """One that holds all the matrices that are not quantised."""
+    dtypes = {tensor.dtype for tensor in tensors if len(tensor.shape) > 1 and not tensor.scheme}
+    return "bfloat16" if dtypes <= {"BF16"} else "float16" if dtypes == {"F16"} else "float32"
 
 
 def check_index(spec: ModelSpec, folder: Path) -> None:

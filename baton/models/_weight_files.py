@@ -5,12 +5,15 @@ from pathlib import Path
 
 from baton.core import StartupError
 from baton.models._config import read_json_object
+from baton.models.gguf import linked_files
 
 _SINGLE = "model.safetensors"
 
 
 def weight_files(folder: Path) -> list[Path]:
     """They need not exist."""
+    if parts := linked_files(folder):
+        return list(parts)
     index = read_index(folder)
     return [folder / _SINGLE] if index is None else sorted({folder / str(name) for name in index.values()})
 

@@ -129,4 +129,17 @@ def _mxfp4(section: Config) -> Quantisation:
     return Quantisation("mxfp4", Kinds(None, None, Form("fp4", 4, 32)), frozenset([32]))
 
 
-_READERS = {"awq": _awq, "gptq": _gptq, "fp8": _fp8, "compressed-tensors": _compressed_tensors, "mxfp4": _mxfp4}
+def _gguf(section: Config) -> Quantisation:
+    """Baton writes this section itself, from the file's header."""
+    sizes = Kinds(*(Size(*each) for each in section.list("sizes", 3)))
+    return Quantisation("gguf", Kinds(None, None, None), stored_sizes=sizes)
+
+
+_READERS = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "mxfp4": _mxfp4,
+    "gguf": _gguf,
+}
