@@ -15,6 +15,7 @@ from baton.protocol import HEARTBEAT_S, Fingerprint, NodeRecord, read_sample, wr
 from baton.protocol import node_pb2 as pb
 from baton.settings import SchedulingSettings
 from controller._budget import DPBudget
+from controller._moves import Move, Moves
 from controller._roster import Roster
 from controller._routing import Route, Router, least_pool
 from controller._silence import Silences
@@ -91,6 +92,7 @@ class ControllerCore:
         self.budget = DPBudget(settings.load_balance_method, has_priorities=settings.scheduling_policy == "priority")
         self.router = Router(self.budget, settings.local_prefill)
         self.silences = Silences()
+        self.moves = Moves(self.budget, self._send)
         self.requests: OrderedDict[int, _RequestState] = (
             OrderedDict()
         )  # Oldest first, so the first deadline is the head's.
@@ -172,6 +174,13 @@ class ControllerCore:
         for failure in reply.failures:
             if found := self._by_number.get(failure.number):
                 self._refused(*found, failure, now)
+            else:
+                self.moves.fail(failure.number, now)
+        for news in reply.moves:
+            if news.kind == pb.MoveNews.OFFER:
+                self._offered(node_id, news, now)
+            elif move := self.moves.hear(news, now):
+                self._moved(move)
 
     def tick(self, now: float) -> None:
         by_cache = self.router.reads_caches
@@ -191,13 +200,15 @@ class ControllerCore:
         for node_id in self.silences.check(now):
             self.budget.suspect(node_id)
         silent = {node.id for node in self.budget.nodes.values() if node.is_silent}
+        for node_id in silent:
+            self.moves.target_lost(node_id)
         for state, attempt in list(self._by_number.values()) if silent else ():
             lost = [each for each in (attempt.decode, attempt.prefill) if each in silent and attempt.needs(each)]
             is_new_move = now - state.moved_s > _ONE_MOVE_S
             if lost and state.moves + is_new_move <= MAX_MOVES and self.budget.has_ready("decode", state.least_pool):
                 if is_new_move:
                     state.moves, state.moved_s = state.moves + 1, now
-                self._move(state, f"{lost[0]} has fallen silent", now, state.least_pool)
+                self._redispatch(state, f"{lost[0]} has fallen silent", now, state.least_pool)
 
     def _start_waiting(self, now: float) -> None:
         if self.roster.expects_decode_node(now) or self.budget.is_draining("decode"):
@@ -222,7 +233,7 @@ class ControllerCore:
         outputs = list(state.outputs.values())
         return self.router.route(state.request, outputs, pool, state.prefill_index, now, may_hand_off=may_hand_off)
 
-    def _move(self, state: _RequestState, cause: str, now: float, pool: int) -> None:
+    def _redispatch(self, state: _RequestState, cause: str, now: float, pool: int) -> None:
         """Start a new attempt at once, which does not count as a retry. Some ready decode node has that `pool`."""
         self._abort(state)
         self._work.append(Retried(state.id, cause))
@@ -236,23 +247,49 @@ class ControllerCore:
         state.attempt = _Attempt(number, prefill.id if prefill else None, decode.id if decode else None, max_tokens)
         self._by_number[number] = state, state.attempt
         self._work.append(Dispatched(state.id, state.attempt.prefill, state.attempt.decode))
+        self._send_dispatch(state, number, route, now)
+
+    def _send_dispatch(
+        self, state: _RequestState, number: int, route: Route, now: float, *, is_move: bool = False
+    ) -> None:
+        prefill, decode, max_tokens = route
         command = pb.Command()
         dispatch = command.dispatch
         dispatch.number, dispatch.age_s = number, now - state.arrival_s
-        dispatch.scores_held = len(state.scores)
+        dispatch.scores_held, dispatch.is_move = len(state.scores), is_move
         write_request(dispatch.request, state.request)
         dispatch.request.max_tokens = max_tokens
         for index, output in state.outputs.items():
             dispatch.choices.add(index=index, output=output)
-        if prefill and decode:
+        if decode and (prefill or is_move):
             dispatch.receiver.address, dispatch.receiver.incarnation = decode.record.address, decode.record.incarnation
         tokens = len(state.request.prompt) + sum(map(len, state.outputs.values()))
         for node in decode, prefill:
             if node:
-                self.budget.charge(
-                    node, number, tokens, prefills=node is (prefill or decode), priority=state.request.priority
-                )
+                prefills = node is (prefill or decode) and not is_move
+                self.budget.charge(node, number, tokens, prefills=prefills, priority=state.request.priority)
                 self._work.append(SendCommand(node.id, command))
+
+    def _offered(self, source: str, offer: pb.MoveNews, now: float) -> None:
+        if offer.number not in self._by_number or offer.number in self.moves.by_source_number:
+            return  # Its source is about to hear so.
+        state, attempt = self._by_number[offer.number]
+        output_len = max(map(len, state.outputs.values()))
+        route = self.moves.route(source, offer, state.request, output_len, attempt.max_tokens, now)
+        if route and route.decode and attempt.decoding:
+            move = Move(attempt.number, next(self._numbers), source, route.decode.record, route.max_tokens)
+            self._send_dispatch(state, move.number, route, now, is_move=True)
+            self.moves.begin(move)
+        else:
+            self.moves.decline(source, attempt.number)
+
+    def _moved(self, move: Move) -> None:
+        state, former = self._by_number[move.source_number]
+        self.moves.finish(move, state.outputs)
+        self._abort(state)
+        state.attempt = _Attempt(move.number, None, move.target.id, move.max_tokens, decoding=True)
+        self._by_number[move.number] = state, state.attempt
+        self._work.append(Dispatched(state.id, former.prefill, move.target.id))
 
     def _accept_score(self, state: _RequestState, attempt: _Attempt, score: pb.Token, now: float) -> None:
         """An attempt's scores come from one node, in order, from where its dispatch said."""
@@ -283,7 +320,7 @@ class ControllerCore:
             # It has filled its node's pool. Only for much more room is it worth computing its context again.
             pool = least_pool(state.request, 2 * len(output))
             if self.budget.has_ready("decode", pool):
-                self._move(state, "it has filled its node's KV pool", now, pool)
+                self._redispatch(state, "it has filled its node's KV pool", now, pool)
             else:
                 reason = "length"
         top = read_sample(token).top if state.request.sampling.top_logprobs else ()
@@ -320,6 +357,7 @@ class ControllerCore:
                     self._retry(state, attempt, f"{node_id} was lost", now)
                 elif node_id == attempt.prefill:
                     attempt.prefill = None
+            self.moves.target_lost(node_id)
             self.budget.remove(node_id)
             self.silences.forget(node_id)
 
@@ -341,8 +379,14 @@ class ControllerCore:
         if attempt := state.attempt:
             state.attempt = None
             del self._by_number[attempt.number]
+            self.moves.attempt_ended(attempt.number)
             self._tell(attempt, pb.Abort(number=attempt.number))
 
     def _tell(self, attempt: _Attempt, abort: pb.Abort) -> None:
         command = pb.Command(abort=abort)
-        self._work += [SendCommand(each, command) for each in attempt.nodes if each in self.roster.dialled]
+        for node_id in attempt.nodes:
+            self._send(node_id, command)
+
+    def _send(self, node_id: str, command: pb.Command) -> None:
+        if node_id in self.roster.dialled:
+            self._work.append(SendCommand(node_id, command))

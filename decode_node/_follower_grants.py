@@ -27,7 +27,7 @@ class FollowerGrants:
         self.grants: dict[AttemptId, tuple[Landing, ExpectKV]] = {}
 
     def expect(self, work: ExpectKV) -> Expecting:
-        landing = Landing(self._shape, work.attempt, work.incarnation, work.tokens, self._first_head)
+        landing = work.landing(self._shape, self._first_head)
         self.grants[work.attempt] = landing, work
         return Expecting(work.attempt)
 

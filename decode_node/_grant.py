@@ -27,6 +27,15 @@ class ExpectKV(NamedTuple):
     blocks: list[int]
     tokens: range
     window_blocks: list[int]
+    tail_start: int | None = None  # In a round of a move: where the windowed layers' tokens start.
+
+    @classmethod
+    def of_prompt(cls, sequence: Sequence, incarnation: str) -> "ExpectKV":
+        missing = range(sequence.computed, len(sequence.tokens))
+        return cls(sequence.attempt, incarnation, sequence.blocks, missing, sequence.window_blocks)
+
+    def landing(self, shape: KVShape, first_head: int = 0) -> Landing:
+        return Landing(shape, self.attempt, self.incarnation, self.tokens, first_head, self.tail_start)
 
     def table(self, shape: KVShape, frame: Frame) -> list[int]:
         return self.window_blocks if shape.is_windowed(frame.header.layers[0]) else self.blocks
@@ -42,11 +51,12 @@ ReceivingWork = SendAnswer | ExpectKV | Revoke
 
 
 class Grant:
-    def __init__(self, sequence: Sequence, shape: KVShape, incarnation: str, endpoints: abc.Sequence[Endpoint]) -> None:
+    def __init__(
+        self, sequence: Sequence, expectation: ExpectKV, shape: KVShape, endpoints: abc.Sequence[Endpoint]
+    ) -> None:
         """`sequence` has just been given its blocks. `shape` is of rank 0's own heads."""
-        missing = range(sequence.computed, len(sequence.tokens))
-        self.expectation = ExpectKV(sequence.attempt, incarnation, sequence.blocks, missing, sequence.window_blocks)
-        self.landing = Landing(shape, sequence.attempt, incarnation, missing)
+        self.expectation = expectation
+        self.landing = expectation.landing(shape)
         self.commit: pb.Commit | None = None
         # The followers that do not expect the KV yet, and those that do not have all of theirs.
         self.unready = self.unlanded = len(endpoints) - 1
@@ -65,7 +75,7 @@ class Grant:
         answer = pb.Answer(grant={"held_tokens": self.expectation.tokens.start})
         for address, heads in self._endpoints:
             answer.grant.endpoints.add(address=address, first_head=heads.start, heads=len(heads))
-        return [SendAnswer(self._sequence.attempt, answer)]
+        return [SendAnswer(self.expectation.attempt, answer)]
 
     def take_commit(self, commit: pb.Commit) -> None:
         # Head 0 comes on the commit's own stream. Others may still be on their way, in lanes.

@@ -78,6 +78,7 @@ class Tail(NamedTuple):
 
     blocks: list[int]
     start: int
+    is_whole: bool = False  # It goes all at once, even if it starts before the tokens of the other layers.
 
 
 class Source(NamedTuple):
@@ -94,8 +95,10 @@ class Source(NamedTuple):
     def pieces(self, whole: Piece, most_bytes: int) -> Iterator[Piece]:
         shape, tokens = self.store.shape, whole.tokens
         for layers in shape.by_pool(whole.layers):
-            start = self.tail.start if self.tail and shape.is_windowed(layers.start) else 0
-            if wanted := range(max(start, tokens.start), tokens.stop):
+            start = tokens.start
+            if self.tail and shape.is_windowed(layers.start):
+                start = self.tail.start if self.tail.is_whole else max(start, self.tail.start)
+            if wanted := range(start, tokens.stop):
                 yield from cut(Piece(wanted, layers, whole.heads), shape, most_bytes)
 
     def read(self, piece: Piece, data: KVBytes) -> Frame:
@@ -142,15 +145,23 @@ class Landing:
     """Follows one grant's KV as it arrives at one rank. Each layer of each head fills from left to right, once."""
 
     def __init__(
-        self, shape: KVShape, attempt: AttemptId, incarnation: str, tokens: range, first_head: int = 0
+        self,
+        shape: KVShape,
+        attempt: AttemptId,
+        incarnation: str,
+        tokens: range,
+        first_head: int = 0,
+        tail_start: int | None = None,
     ) -> None:
+        """`tail_start` is where the windowed layers' tokens start, if not as in a hand-off."""
         self._shape = shape
         self._first_head = first_head
         self._addressee = attempt, incarnation
         self._stop = tokens.stop
         self._unwritten = 0
-        tail = max(tokens.start, shape.window.start(tokens.stop)) if shape.window else 0
-        starts = [tail if shape.is_windowed(layer) else tokens.start for layer in range(shape.layers)]
+        if tail_start is None:
+            tail_start = max(tokens.start, shape.window.start(tokens.stop)) if shape.window else 0
+        starts = [tail_start if shape.is_windowed(layer) else tokens.start for layer in range(shape.layers)]
         self._filled = [list(starts) for _ in range(shape.heads)]
 
     @property

@@ -9,6 +9,7 @@ from prefill_node._outgoing import (
     SendCommit,
     SendingWork,
     SendKV,
+    endpoints_of,
     refused,
 )
 
@@ -21,5 +22,6 @@ __all__ = [
     "SendCommit",
     "SendKV",
     "SendingWork",
+    "endpoints_of",
     "refused",
 ]

@@ -34,6 +34,7 @@ class SendKV(NamedTuple):
     blocks: list[int]
     tokens: range
     tail: Tail | None = None
+    is_computed: bool = False  # Earlier steps have computed the tokens, so nothing waits.
 
 
 class SendCommit(NamedTuple):
@@ -50,6 +51,10 @@ SendingWork = OpenTransfer | OpenLanes | SendKV | SendCommit | CloseTransfer
 
 def refused(answer: pb.Answer) -> str:
     return f"the decode node refused it: {answer.refusal}"
+
+
+def endpoints_of(grant: pb.Grant) -> list[Endpoint]:
+    return [Endpoint(each.address, range(each.first_head, each.first_head + each.heads)) for each in grant.endpoints]
 
 
 @dataclass(slots=True, eq=False)
@@ -71,10 +76,7 @@ class Outgoing:
             self.tail_start = window.start(length)
             if (skipped := self.tail_start - self.sent_tokens) > 0:
                 self.share = 1 - skipped / (length - self.sent_tokens) * len(window.layers) / shape.layers
-        endpoints = [
-            Endpoint(each.address, range(each.first_head, each.first_head + each.heads)) for each in grant.endpoints
-        ]
-        return OpenLanes(self.sequence.attempt, self.receiver.incarnation, endpoints)
+        return OpenLanes(self.sequence.attempt, self.receiver.incarnation, endpoints_of(grant))
 
     def send_up_to(self, stop: int) -> list[SendKV]:
         """Nothing is sent of a prefix that the receiver has cached."""

@@ -92,7 +92,7 @@ def _check_window_pool(ledger, config):
         for sequence in sequences:
             holders.update(held := ledger.windows.held_by(sequence))
             assert sequence.blocks or not held, "a sequence waits while it holds blocks"
-            if state is State.DECODING:
+            if state in (State.DECODING, State.MOVING):
                 ahead = len(sequence.blocks) - sequence.computed // config.block_size
                 assert len(held) <= config.blocks_behind + ahead, "a decode holds blocks that it has passed"
             else:
@@ -144,6 +144,10 @@ class Sim:
     def controller(self):
         return self.cluster.controllers["controller-0"]
 
+    @property
+    def all_nodes(self):
+        return [*self.nodes.values(), *self.cluster.fleet.departed]
+
     def send(
         self, tokens, max_tokens=2, *, choices=1, index=None, at=0, controller="controller-0", on_end=None, **fields
     ):
@@ -177,7 +181,7 @@ class Sim:
                 after_event()
 
         self.clock.run(after)
-        pools = {node.record.capacity for node in self.nodes.values() if node.record.role == "decode"}
+        pools = {node.record.capacity for node in self.all_nodes if node.record.role == "decode"}
         for client in self.clients:
             client.check(pools, self._vocabulary)
             assert errors_allowed or client.error is None, client.error
@@ -192,7 +196,9 @@ class Sim:
     def _note_message(self, send, end, message):
         """Grants are seen on the wire, since a node that thaws may give one and take it back within one event."""
         if isinstance(message, Answer) and message.HasField("grant"):
-            (sequence,) = end.host.core.attempts[end.label].sequences
+            core = end.host.core
+            part = core.arrivals.transfers.get(end.label)
+            (sequence,) = [part.sequence] if part else core.attempts[end.label].sequences
             assert sequence.blocks, "a grant holds no blocks"
             self._granted.add(end.label)
         send(end, message)
@@ -254,12 +260,15 @@ class Sim:
         for node in self.nodes.values():
             assert not node.core.attempts, f"{node.name} still has attempts"
             assert not node.link.transfers | node.incoming, f"{node.name} still has transfers"
+            moves = node.core.departures
+            assert not any([moves._departures, moves._offered, node.core.arrivals.transfers]), "a move is left"
             assert not any(node.core.scheduler.ledger.load()), f"{node.name} still has load"
             windows = node.core.scheduler.ledger.windows
             assert not (windows and windows.pool.held), f"{node.name} still holds a window"
             assert not node.core.scheduler.ledger.levels(), f"{node.name} still counts a priority"
         for controller in self.cluster.controllers.values():
             assert not controller.core.requests
+            assert not controller.core.moves.by_number
             assert set(controller.core.budget.nodes) == set(self.nodes), "a node is out of routing"
             for node in controller.core.budget.nodes.values():
                 assert (node.tokens, node.requests, node.prefill_tokens) == (0, 0, 0), "an estimate is not back at 0"

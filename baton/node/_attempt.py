@@ -23,13 +23,15 @@ class Phase(Enum):
     AWAITING_ASK = auto()
     AWAITING_BLOCKS = auto()
     RECEIVING = auto()
+    # It runs on another decode node, and is moving here.
+    ARRIVING = auto()
     # Nothing crosses, or nothing more.
     RUNNING = auto()
     ENDED = auto()
 
 
 TRANSITIONS = {
-    Phase.DISPATCHED: {Phase.UNASKED, Phase.AWAITING_ASK, Phase.RUNNING, Phase.ENDED},
+    Phase.DISPATCHED: {Phase.UNASKED, Phase.AWAITING_ASK, Phase.ARRIVING, Phase.RUNNING, Phase.ENDED},
     Phase.UNASKED: {Phase.ASKED, Phase.ENDED},
     Phase.ASKED: {Phase.SENDING, Phase.ENDED},
     Phase.SENDING: {Phase.COMMITTED, Phase.ENDED},
@@ -37,6 +39,7 @@ TRANSITIONS = {
     Phase.AWAITING_ASK: {Phase.AWAITING_BLOCKS, Phase.ENDED},
     Phase.AWAITING_BLOCKS: {Phase.RECEIVING, Phase.ENDED},
     Phase.RECEIVING: {Phase.RUNNING, Phase.ENDED},
+    Phase.ARRIVING: {Phase.RUNNING, Phase.ENDED},
     Phase.RUNNING: {Phase.ENDED},
     Phase.ENDED: set(),
 }
@@ -61,6 +64,7 @@ class Attempt:
     outgoing: Outgoing | None = None  # If its KV goes to another node.
     grant: Grant | None = None  # While it is RECEIVING.
     carried_tokens: float = 0  # If its KV goes to another node: what that had cached, and what the link has sent.
+    moves_here: bool = False
     has_begun: bool = False  # The controller has heard that its prefill runs.
     is_served: bool = False  # It has had its first token.
 
@@ -82,7 +86,8 @@ class Attempt:
         if request.scores_prompt and not receives:
             sequences[0].unscored = range(1 + dispatch.scores_held, len(request.prompt))
         sends = sequences[0].is_sent = dispatch.HasField("receiver") and not receives
-        return cls(attempt, sequences, outgoing=Outgoing(sequences[0], dispatch.receiver) if sends else None)
+        outgoing = Outgoing(sequences[0], dispatch.receiver) if sends else None
+        return cls(attempt, sequences, outgoing=outgoing, moves_here=dispatch.is_move)
 
     @property
     def kv_tokens(self) -> int:

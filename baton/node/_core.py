@@ -8,7 +8,9 @@ running, it calls `start_step`, starts the slices that it gets, does the work, a
 from itertools import count
 
 from baton.core import AttemptId, Guide, KVShape, Role, Sample, Slice, never_fits
+from baton.node._arrivals import Arrivals
 from baton.node._attempt import RECEIVER_IS_CONNECTED, SENDER_IS_CONNECTED, Attempt, MakeGuide, Phase
+from baton.node._departures import Departures
 from baton.node._rates import Rates
 from baton.node._reports import Reports, SendReply
 from baton.protocol import node_pb2 as pb
@@ -16,7 +18,7 @@ from baton.protocol import transfer_pb2 as transfer_pb
 from baton.scheduling import CopyBlock, Scheduler, Sequence, State
 from baton.scheduling.speculation import drafter_for
 from baton.settings import SchedulerConfig
-from decode_node import NO_GRANT, Grant, ReceivingWork, Revoke, SendAnswer
+from decode_node import NO_GRANT, ExpectKV, Grant, ReceivingWork, Revoke, SendAnswer
 from kv_transfer import Endpoint, Frame, Sent, TransferRefused
 from prefill_node import AskWindows, CloseTransfer, SendingWork, refused
 
@@ -48,6 +50,8 @@ class NodeCore:
         self._reports = Reports(incarnation)
         self._rates = Rates(config)
         self._windows = AskWindows(config)
+        self.departures = Departures(self.scheduler, shape, self._reports)
+        self.arrivals = Arrivals(self.scheduler, shape)
         self._early_asks: set[AttemptId] = set()  # They outran their dispatch, or the compiling of its grammar.
         self._work: list[Work] = []
         self._slices: list[Slice] = []
@@ -70,7 +74,10 @@ class NodeCore:
         self.role, self.incarnation = role, incarnation
         self.scheduler.reconfigure(config)
         self.drafter = drafter_for(self.scheduler)
-        self._reports, self._rates, self._windows = Reports(incarnation), Rates(config), AskWindows(config)
+        self._reports.start_afresh(incarnation)
+        computed = self._rates.prompt_tokens_computed
+        self._rates, self._windows = Rates(config), AskWindows(config)
+        self._rates.prompt_tokens_computed = computed
         for attempt_id in sorted(self._early_asks):
             self._refuse(attempt_id, _ENDED)
         self.resume()
@@ -84,6 +91,8 @@ class NodeCore:
             "kv_bytes_sent": self.kv_bytes_sent,
             "kv_bytes_received": self.kv_bytes_received,
             "preemptions": self.scheduler.preemptions,
+            "sequences_moved_out": self.departures.sequences_moved,
+            "sequences_moved_in": self.arrivals.sequences_moved,
             "draining": self.draining,
             "stalled": self.stalled,
         }
@@ -118,6 +127,7 @@ class NodeCore:
     def heartbeat(self, now: float) -> None:
         """Have the next `take_work` report to every controller. The caller does this every HEARTBEAT_S."""
         self._reports.heartbeat()
+        self.departures.heartbeat()
         self._rates.heartbeat(now, stalled=self.stalled)
 
     def command(self, controller: str, command: pb.Command, now: float) -> None:
@@ -126,6 +136,9 @@ class NodeCore:
                 self.command(controller, each, now)
         elif command.HasField("dispatch"):
             self._dispatch(AttemptId(controller, command.dispatch.number), command.dispatch, now)
+        elif command.HasField("move"):
+            if attempt := self.attempts.get(AttemptId(controller, command.move.number)):
+                (self.arrivals if attempt.phase is Phase.ARRIVING else self.departures).obey(attempt, command.move)
         elif attempt := self.attempts.get(AttemptId(controller, command.abort.number)):
             if command.abort.HasField("choice"):
                 self._drop_choice(attempt, command.abort.choice)
@@ -162,6 +175,9 @@ class NodeCore:
         if attempt.outgoing:
             attempt.move(Phase.UNASKED)
             self._windows.add(attempt.outgoing)
+        elif attempt.moves_here:
+            attempt.move(Phase.ARRIVING)
+            self._reports.move(attempt.id, kind=pb.MoveNews.READY)
         elif attempt.sequences[0].state is State.EXPECTED:
             attempt.move(Phase.AWAITING_ASK)
         else:
@@ -191,6 +207,7 @@ class NodeCore:
 
     def start_step(self, now: float) -> list[Slice]:
         self._advance()
+        self.departures.offer_victim(self.attempts)
         self._slices, self._step_started_s = self.scheduler.schedule(now), now
         self._rates.step_started(now)
         for sequence in self.scheduler.ledger.chunk_queue:
@@ -248,7 +265,10 @@ class NodeCore:
             self._work.append(attempt.outgoing.commit(first))
 
     def _advance(self) -> None:
-        """Move the hand-offs along as far as the last events allow."""
+        """Take the moves and the hand-offs as far as the last events allow."""
+        self._work += *self.departures.advance(), *self.arrivals.advance()
+        if self.moves_away:
+            self.departures.offer_all(self.attempts.values())
         for attempt_id in self._windows.take_due():
             self._send_ask(self.attempts[attempt_id])
         for attempt_id in sorted(self._early_asks):
@@ -256,13 +276,15 @@ class NodeCore:
         for sequence in self.scheduler.grant():
             attempt = self.attempts[sequence.attempt]
             attempt.move(Phase.RECEIVING)
-            attempt.grant = Grant(sequence, self._shape, self.incarnation, self.endpoints)
+            attempt.grant = Grant(sequence, ExpectKV.of_prompt(sequence, self.incarnation), self._shape, self.endpoints)
             self._work += attempt.grant.expectation, *attempt.grant.announce()
 
     # The sending side.
 
     def answer(self, attempt_id: AttemptId, answer: transfer_pb.Answer) -> None:
         """The receiver has said something on an attempt's transfer stream."""
+        if attempt_id in self.departures.transfers:
+            self.departures.answer(attempt_id, answer)
         if (attempt := self.attempts.get(attempt_id)) is None or attempt.outgoing is None:
             return
         if answer.HasField("refusal"):
@@ -277,7 +299,9 @@ class NodeCore:
             self._reports.progress(attempt_id, pb.Progress.QUEUE)
 
     def transfer_broke(self, attempt_id: AttemptId, reason: str) -> None:
-        if (attempt := self.attempts.get(attempt_id)) and attempt.phase in SENDER_IS_CONNECTED:
+        if attempt_id in self.departures.transfers:
+            self.departures.broke(attempt_id, reason)
+        elif (attempt := self.attempts.get(attempt_id)) and attempt.phase in SENDER_IS_CONNECTED:
             self._fail(attempt, pb.Failure.TRANSFER_FAILED, reason)
 
     def kv_sent(self, attempt_id: AttemptId, sent: Sent) -> None:
@@ -286,7 +310,8 @@ class NodeCore:
         if (attempt := self.attempts.get(attempt_id)) and attempt.outgoing:
             sent = sent._replace(tokens=sent.tokens / attempt.outgoing.share)  # Routing counts a prompt's tokens.
             attempt.carried_tokens += sent.tokens
-        self._rates.sent(sent)
+        if self.role == "prefill":  # Moves say nothing of whether the link keeps up with prompts.
+            self._rates.sent(sent)
 
     def _send_ask(self, attempt: Attempt) -> None:
         assert attempt.outgoing, "only a sender asks"
@@ -299,10 +324,12 @@ class NodeCore:
     def ask(self, ask: transfer_pb.Ask) -> None:
         """A transfer stream has opened, for an attempt that has no other."""
         attempt_id = AttemptId(ask.controller, ask.number)
-        if ask.incarnation == self.incarnation:
-            self._early_asks.add(attempt_id)
-        else:
+        if ask.incarnation != self.incarnation:
             self._refuse(attempt_id, "the ask is for another incarnation of this node")
+        elif ask.HasField("round"):
+            self.arrivals.ask(ask, self.attempts.get(AttemptId(ask.round.controller, ask.number)), self.endpoints)
+        else:
+            self._early_asks.add(attempt_id)
 
     def frame(self, attempt_id: AttemptId, frame: Frame) -> list[int]:
         """Return the block table through which to write a frame, or raise TransferRefused. Queue the write at once."""
@@ -339,6 +366,9 @@ class NodeCore:
         """Act on the attempt's commit if it now counts, and return whether it did."""
         if not (grant := self._grant(attempt_id)) or not grant.is_complete:
             return False
+        if attempt_id in self.arrivals.transfers:
+            self.arrivals.landed(attempt_id)
+            return True
         attempt = self.attempts[attempt_id]
         if first := grant.first_tokens():
             attempt.move(Phase.RUNNING)
@@ -354,6 +384,8 @@ class NodeCore:
         """A grant lives only as long as its stream. It is the sender that tells the controller."""
         if attempt_id in self._early_asks:
             self._refuse(attempt_id, reason)
+        elif attempt_id in self.arrivals.transfers:
+            self.arrivals.broke(attempt_id, reason)
         elif (attempt := self.attempts.get(attempt_id)) and attempt.phase in RECEIVER_IS_CONNECTED:
             self._end(attempt, reason)
 
@@ -367,7 +399,8 @@ class NodeCore:
             self._refuse(attempt_id, _ENDED)
 
     def _grant(self, attempt_id: AttemptId) -> Grant | None:
-        return attempt.grant if (attempt := self.attempts.get(attempt_id)) else None
+        holder = self.attempts.get(attempt_id) or self.arrivals.transfers.get(attempt_id)
+        return holder.grant if holder else None
 
     def _refuse(self, attempt_id: AttemptId, reason: str) -> None:
         self._early_asks.discard(attempt_id)

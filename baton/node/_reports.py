@@ -33,6 +33,9 @@ class Reports:
         self._streams: dict[str, _Stream] = {}
         self._serials = count(1)
 
+    def start_afresh(self, incarnation: str) -> None:
+        self._incarnation, self._streams = incarnation, {}
+
     def connect(self, hello: pb.Hello, cached: Iterable[int]) -> None:
         """`cached` has the hashes of the blocks that are cached now."""
         stream = self._streams[hello.controller] = _Stream(hello.wants_cache_changes)
@@ -59,6 +62,9 @@ class Reports:
 
     def progress(self, attempt: AttemptId, phase: "pb.Progress.Phase") -> None:
         self._streams[attempt.controller].reply.progress.add(number=attempt.number, phase=phase)
+
+    def move(self, attempt: AttemptId, **news: Any) -> None:
+        self._streams[attempt.controller].reply.moves.add(number=attempt.number, **news)
 
     def token(self, sequence: Sequence, choice: int, sample: Sample) -> None:
         message = self._streams[sequence.attempt.controller].reply.tokens.add(
@@ -90,7 +96,8 @@ class Reports:
             reply, changes, news = stream.reply, stream.cache_changes, (load, stream.last_dispatch)
             if stream.wants_cache_changes:
                 changes.update(cache_changes)
-            if reply.tokens or reply.scores or reply.failures or reply.progress or changes or news != stream.reported:
+            has_items = reply.tokens or reply.scores or reply.failures or reply.progress or reply.moves
+            if has_items or changes or news != stream.reported:
                 report = reply.report
                 report.incarnation, report.serial = self._incarnation, next(self._serials)
                 report.last_dispatch = stream.last_dispatch

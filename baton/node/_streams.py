@@ -17,7 +17,7 @@ _Replies = asyncio.Queue[pb.Reply | None]  # None ends the stream.
 
 class ControllerStreams(pb_grpc.NodeServicer):
     def __init__(self, core: NodeCore, after_event: Callable[[], None], tasks: Tasks) -> None:
-        self.is_leaving = False
+        self.resume_refusal = ""
         self._core = core
         self._after_event = after_event
         self._tasks = tasks
@@ -25,6 +25,14 @@ class ControllerStreams(pb_grpc.NodeServicer):
 
     def send(self, controller: str, reply: pb.Reply) -> None:
         self._replies[controller].put_nowait(reply)
+
+    def hang_up(self) -> None:
+        """End every stream, after the replies that it has been given. The controllers retry what was left."""
+        while self._replies:
+            controller, replies = self._replies.popitem()
+            replies.put_nowait(None)
+            self._core.disconnect(controller)
+        self._after_event()
 
     async def Serve(
         self, request_iterator: AsyncIterator[pb.Command], context: "grpc.aio.ServicerContext[pb.Command, pb.Reply]"
@@ -55,10 +63,12 @@ class ControllerStreams(pb_grpc.NodeServicer):
         reply = pb.ControlReply()
         if request.kind == pb.ControlRequest.FLUSH_CACHE:
             reply.flushed_blocks = self._core.scheduler.ledger.flush_cache()
-        elif request.kind == pb.ControlRequest.RESUME and self.is_leaving:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it is shutting down")
+        elif request.kind != pb.ControlRequest.RESUME:
+            self._core.drain(moves=request.kind == pb.ControlRequest.DRAIN_AND_MOVE)
+        elif self.resume_refusal:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, self.resume_refusal)
         else:
-            self._core.draining = request.kind == pb.ControlRequest.DRAIN
+            self._core.resume()
         self._after_event()
         return reply
 

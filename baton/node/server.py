@@ -17,6 +17,7 @@ from baton.core import AttemptId, BatonError, Guide, KVShape, Role, Shard, StepR
 from baton.node._attempt import MakeGuide
 from baton.node._core import NodeCore
 from baton.node._reports import SendReply
+from baton.node._roles import other_role, switched_config
 from baton.node._streams import ControllerStreams
 from baton.node.ranks import FollowerNews, Followers, LaneBroke, Rank, Received
 from baton.protocol import HEARTBEAT_S, Fingerprint, NodeRecord, Restart, transfer_pb2
@@ -29,7 +30,9 @@ from kv_transfer import Endpoint, Frame, Sent
 from kv_transfer.link import Receiver
 from prefill_node import CloseTransfer, OpenLanes, OpenTransfer, SendCommit, SendKV
 
-_DRAIN_POLL_S = 0.2
+_DISPATCHES_S = 0.2  # For those that are on their way when a node starts to drain.
+_DRAIN_POLL_S = 0.02
+_SHUTTING_DOWN, _SWITCHING = "it is shutting down", "it is switching roles"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class NodeIdentity:
     network: Network = field(default_factory=Network)
     shard: Shard = field(default_factory=Shard)
     kv_transport: KvTransport = "grpc"
+    other_config: SchedulerConfig | None = None  # What a node of the other role would have here, if it can switch.
 
 
 class Node:
@@ -76,6 +80,10 @@ class Node:
     def is_draining(self) -> bool:
         return self.core.draining
 
+    @property
+    def incarnation(self) -> str:
+        return self.core.incarnation
+
     async def start(self) -> None:
         """Register as starting, load the model, and become ready."""
         identity = self._identity
@@ -93,8 +101,7 @@ class Node:
             tensor_parallel_size=identity.shard.size,
             kv_transport=identity.kv_transport,
         )
-        registration = Registration(identity.registry, record)
-        self.tasks.spawn(registration.hold())
+        registration = self._register(record)
         if restart := identity.restart:
             record = msgspec.structs.replace(record, failures=restart.failures, problem=restart.problem)
             registration.update(record)
@@ -110,19 +117,33 @@ class Node:
         await self._server.start()
         self.tasks.spawn(self._run_steps(engine, draft_model))
         self.tasks.spawn(self._beat())
-        registration.update(
-            msgspec.structs.replace(record, state="ready", kernel=engine.kernel, failures=0, problem="")
-        )
+        self._record = msgspec.structs.replace(record, state="ready", kernel=engine.kernel, failures=0, problem="")
+        registration.update(self._record)
 
     async def drain(self) -> None:
-        """Leave routing, and wait until idle or the shutdown timeout. Controllers retry what is left elsewhere."""
-        self.core.draining = self._streams.is_leaving = True
+        self._streams.resume_refusal = _SHUTTING_DOWN
+        await self._empty(_DISPATCHES_S)
+
+    async def switch(self, index: int) -> None:
+        """Empty the node, and go on as the node of the other role with this index, and as a new incarnation."""
+        identity, role = self._identity, other_role(self.core.role)
+        wanted = identity.config if role == identity.role else identity.other_config
+        assert wanted, "a node that cannot switch was told to"
+        self._streams.resume_refusal = self._streams.resume_refusal or _SWITCHING
+        await self._empty(_DRAIN_POLL_S)
+        while True:
+            self._streams.hang_up()
+            if self.core.is_idle:
+                break
+            await asyncio.sleep(_DRAIN_POLL_S)  # For the step of attempts that outlasted the timeout.
+        if self._streams.resume_refusal == _SHUTTING_DOWN:
+            return
+        self._streams.resume_refusal = ""
+        self.core.switch(role, switched_config(identity.config, wanted), secrets.token_hex(8))
         self._flush()
-        deadline = time.monotonic() + self._identity.shutdown_timeout_s
-        # The first sleep lets dispatches that are already on their way arrive.
-        await asyncio.sleep(_DRAIN_POLL_S)
-        while self.core.attempts and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_DRAIN_POLL_S)
+        self._registered.cancel()
+        self._record = msgspec.structs.replace(self._record, role=role, index=index, incarnation=self.incarnation)
+        self._register(self._record)
 
     async def stop(self) -> None:
         await self._server.stop(grace=None)
@@ -158,6 +179,20 @@ class Node:
     def ended(self, attempt: AttemptId, reason: str) -> None:
         self.core.transfer_ended(attempt, reason)
         self._after_event()
+
+    def _register(self, record: NodeRecord) -> Registration:
+        registration = Registration(self._identity.registry, record)
+        self._registered = self.tasks.spawn(registration.hold())
+        return registration
+
+    async def _empty(self, least_s: float) -> None:
+        """Leave routing, move the sequences away, and wait until none is left or the shutdown timeout has passed."""
+        self.core.drain(moves=True)
+        self._after_event()
+        deadline = time.monotonic() + self._identity.shutdown_timeout_s
+        await asyncio.sleep(least_s)
+        while self.core.attempts and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_S)
 
     def _serve_transfers(self) -> None:
         shard, total = self._identity.shard, self._identity.kv_shape.heads
@@ -222,8 +257,8 @@ class Node:
         self._after_event()
 
     async def _draft(self, model: StepRunner | None) -> None:
-        drafter, timeout_s = self.core.drafter, self._identity.step_timeout_s
-        while drafter and (slices := drafter.start_pass(time.monotonic())):
+        timeout_s = self._identity.step_timeout_s
+        while (drafter := self.core.drafter) and (slices := drafter.start_pass(time.monotonic())):
             assert model, "only a draft model has passes"
             try:
                 samples = await asyncio.wait_for(self.rank.on_model_thread(partial(model.run, slices)), timeout_s)

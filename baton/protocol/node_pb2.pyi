@@ -14,9 +14,11 @@ class ControlRequest(_message.Message):
         DRAIN: _ClassVar[ControlRequest.Kind]
         RESUME: _ClassVar[ControlRequest.Kind]
         FLUSH_CACHE: _ClassVar[ControlRequest.Kind]
+        DRAIN_AND_MOVE: _ClassVar[ControlRequest.Kind]
     DRAIN: ControlRequest.Kind
     RESUME: ControlRequest.Kind
     FLUSH_CACHE: ControlRequest.Kind
+    DRAIN_AND_MOVE: ControlRequest.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     kind: ControlRequest.Kind
     def __init__(self, kind: _Optional[_Union[ControlRequest.Kind, str]] = ...) -> None: ...
@@ -28,16 +30,18 @@ class ControlReply(_message.Message):
     def __init__(self, flushed_blocks: _Optional[int] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("hello", "dispatch", "abort", "batch")
+    __slots__ = ("hello", "dispatch", "abort", "batch", "move")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     DISPATCH_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     dispatch: Dispatch
     abort: Abort
     batch: Batch
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., dispatch: _Optional[_Union[Dispatch, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ...) -> None: ...
+    move: MoveOrder
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., dispatch: _Optional[_Union[Dispatch, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., move: _Optional[_Union[MoveOrder, _Mapping]] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("commands",)
@@ -56,20 +60,22 @@ class Hello(_message.Message):
     def __init__(self, controller: _Optional[str] = ..., incarnation: _Optional[str] = ..., wants_cache_changes: _Optional[bool] = ...) -> None: ...
 
 class Dispatch(_message.Message):
-    __slots__ = ("number", "age_s", "request", "choices", "receiver", "scores_held")
+    __slots__ = ("number", "age_s", "request", "choices", "receiver", "scores_held", "is_move")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     AGE_S_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_FIELD_NUMBER: _ClassVar[int]
     SCORES_HELD_FIELD_NUMBER: _ClassVar[int]
+    IS_MOVE_FIELD_NUMBER: _ClassVar[int]
     number: int
     age_s: float
     request: Request
     choices: _containers.RepeatedCompositeFieldContainer[Choice]
     receiver: Receiver
     scores_held: int
-    def __init__(self, number: _Optional[int] = ..., age_s: _Optional[float] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., receiver: _Optional[_Union[Receiver, _Mapping]] = ..., scores_held: _Optional[int] = ...) -> None: ...
+    is_move: bool
+    def __init__(self, number: _Optional[int] = ..., age_s: _Optional[float] = ..., request: _Optional[_Union[Request, _Mapping]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., receiver: _Optional[_Union[Receiver, _Mapping]] = ..., scores_held: _Optional[int] = ..., is_move: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("prompt", "max_tokens", "sampling", "stop_token_ids", "cache_salt", "grammar", "end_tokens", "scores_prompt", "priority", "adapter")
@@ -166,19 +172,69 @@ class Abort(_message.Message):
     choice: int
     def __init__(self, number: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
 
+class MoveOrder(_message.Message):
+    __slots__ = ("number", "kind", "move_number", "receiver", "choices")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STAY: _ClassVar[MoveOrder.Kind]
+        SEND: _ClassVar[MoveOrder.Kind]
+        LET_GO: _ClassVar[MoveOrder.Kind]
+        RESUME: _ClassVar[MoveOrder.Kind]
+    STAY: MoveOrder.Kind
+    SEND: MoveOrder.Kind
+    LET_GO: MoveOrder.Kind
+    RESUME: MoveOrder.Kind
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MOVE_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RECEIVER_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    kind: MoveOrder.Kind
+    move_number: int
+    receiver: Receiver
+    choices: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[MoveOrder.Kind, str]] = ..., move_number: _Optional[int] = ..., receiver: _Optional[_Union[Receiver, _Mapping]] = ..., choices: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class MoveNews(_message.Message):
+    __slots__ = ("number", "kind", "kv_tokens", "is_forced", "reason")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        OFFER: _ClassVar[MoveNews.Kind]
+        READY: _ClassVar[MoveNews.Kind]
+        LANDED: _ClassVar[MoveNews.Kind]
+        FAILED: _ClassVar[MoveNews.Kind]
+    OFFER: MoveNews.Kind
+    READY: MoveNews.Kind
+    LANDED: MoveNews.Kind
+    FAILED: MoveNews.Kind
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IS_FORCED_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    kind: MoveNews.Kind
+    kv_tokens: int
+    is_forced: bool
+    reason: str
+    def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[MoveNews.Kind, str]] = ..., kv_tokens: _Optional[int] = ..., is_forced: _Optional[bool] = ..., reason: _Optional[str] = ...) -> None: ...
+
 class Reply(_message.Message):
-    __slots__ = ("report", "tokens", "failures", "scores", "progress")
+    __slots__ = ("report", "tokens", "failures", "scores", "progress", "moves")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     report: LoadReport
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     scores: _containers.RepeatedCompositeFieldContainer[Token]
     progress: _containers.RepeatedCompositeFieldContainer[Progress]
-    def __init__(self, report: _Optional[_Union[LoadReport, _Mapping]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ...) -> None: ...
+    moves: _containers.RepeatedCompositeFieldContainer[MoveNews]
+    def __init__(self, report: _Optional[_Union[LoadReport, _Mapping]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[MoveNews, _Mapping]]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("number", "phase")
@@ -269,7 +325,7 @@ class Effort(_message.Message):
     def __init__(self, prompts: _Optional[int] = ..., prompt_s: _Optional[float] = ..., prompt_steps: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decodes: _Optional[int] = ..., decode_s: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_num_seqs: _Optional[int] = ...) -> None: ...
 
 class LoadReport(_message.Message):
-    __slots__ = ("incarnation", "serial", "last_dispatch", "running", "waiting", "kv_tokens", "prefill_tokens", "blocks_held", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "cache_added", "cache_evicted", "draining", "graph_steps", "eager_steps", "unsent_tokens", "prompt_tokens_computed", "chunk_tokens", "step_s", "prefill_token_s", "measured_step_tokens", "link_token_s", "link_bytes_per_s", "link_bound", "stalled", "levels", "drafts", "draft_tokens", "accepted_by_position", "effort")
+    __slots__ = ("incarnation", "serial", "last_dispatch", "running", "waiting", "kv_tokens", "prefill_tokens", "blocks_held", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "cache_added", "cache_evicted", "draining", "graph_steps", "eager_steps", "unsent_tokens", "prompt_tokens_computed", "chunk_tokens", "step_s", "prefill_token_s", "measured_step_tokens", "link_token_s", "link_bytes_per_s", "link_bound", "stalled", "levels", "drafts", "draft_tokens", "accepted_by_position", "effort", "sequences_moved_out", "sequences_moved_in")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     LAST_DISPATCH_FIELD_NUMBER: _ClassVar[int]
@@ -302,6 +358,8 @@ class LoadReport(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_BY_POSITION_FIELD_NUMBER: _ClassVar[int]
     EFFORT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_MOVED_OUT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_MOVED_IN_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
     serial: int
     last_dispatch: int
@@ -334,4 +392,6 @@ class LoadReport(_message.Message):
     draft_tokens: int
     accepted_by_position: _containers.RepeatedScalarFieldContainer[int]
     effort: Effort
-    def __init__(self, incarnation: _Optional[str] = ..., serial: _Optional[int] = ..., last_dispatch: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., blocks_held: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., cache_added: _Optional[_Iterable[int]] = ..., cache_evicted: _Optional[_Iterable[int]] = ..., draining: _Optional[bool] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., unsent_tokens: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., measured_step_tokens: _Optional[int] = ..., link_token_s: _Optional[float] = ..., link_bytes_per_s: _Optional[float] = ..., link_bound: _Optional[bool] = ..., stalled: _Optional[bool] = ..., levels: _Optional[_Iterable[_Union[Level, _Mapping]]] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_by_position: _Optional[_Iterable[int]] = ..., effort: _Optional[_Union[Effort, _Mapping]] = ...) -> None: ...
+    sequences_moved_out: int
+    sequences_moved_in: int
+    def __init__(self, incarnation: _Optional[str] = ..., serial: _Optional[int] = ..., last_dispatch: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., blocks_held: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., cache_added: _Optional[_Iterable[int]] = ..., cache_evicted: _Optional[_Iterable[int]] = ..., draining: _Optional[bool] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., unsent_tokens: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., measured_step_tokens: _Optional[int] = ..., link_token_s: _Optional[float] = ..., link_bytes_per_s: _Optional[float] = ..., link_bound: _Optional[bool] = ..., stalled: _Optional[bool] = ..., levels: _Optional[_Iterable[_Union[Level, _Mapping]]] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_by_position: _Optional[_Iterable[int]] = ..., effort: _Optional[_Union[Effort, _Mapping]] = ..., sequences_moved_out: _Optional[int] = ..., sequences_moved_in: _Optional[int] = ...) -> None: ...

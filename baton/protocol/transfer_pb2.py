@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62\x61ton/protocol/transfer.proto\x12\x0e\x62\x61ton.internal\"\x08\n\x06Tagged\">\n\x03\x41sk\x12\x12\n\ncontroller\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\"K\n\x06\x43ommit\x12*\n\x06tokens\x18\x01 \x03(\x0b\x32\x1a.baton.internal.FirstToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\"f\n\nFirstToken\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\r\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\x12\n\ntop_tokens\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x01\"\xaf\x01\n\x06\x41nswer\x12&\n\x05grant\x18\x01 \x01(\x0b\x32\x15.baton.internal.GrantH\x00\x12:\n\x0f\x61\x63knowledgement\x18\x02 \x01(\x0b\x32\x1f.baton.internal.AcknowledgementH\x00\x12\x11\n\x07refusal\x18\x03 \x01(\tH\x00\x12&\n\x05taken\x18\x04 \x01(\x0b\x32\x15.baton.internal.TakenH\x00\x42\x06\n\x04kind\"I\n\x05Grant\x12\x13\n\x0bheld_tokens\x18\x01 \x01(\r\x12+\n\tendpoints\x18\x02 \x03(\x0b\x32\x18.baton.internal.Endpoint\">\n\x08\x45ndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x12\n\nfirst_head\x18\x02 \x01(\r\x12\r\n\x05heads\x18\x03 \x01(\r\"\x11\n\x0f\x41\x63knowledgement\"\x07\n\x05Taken2\x88\x01\n\nKVTransfer\x12>\n\x08Transfer\x12\x16.baton.internal.Tagged\x1a\x16.baton.internal.Answer(\x01\x30\x01\x12:\n\x04Lane\x12\x16.baton.internal.Tagged\x1a\x16.baton.internal.Answer(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62\x61ton/protocol/transfer.proto\x12\x0e\x62\x61ton.internal\"\x08\n\x06Tagged\"d\n\x03\x41sk\x12\x12\n\ncontroller\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12$\n\x05round\x18\x04 \x01(\x0b\x32\x15.baton.internal.Round\"b\n\x05Round\x12\x12\n\ncontroller\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12\x14\n\x0cwindow_start\x18\x04 \x01(\r\x12\x0f\n\x07is_last\x18\x05 \x01(\x08\"K\n\x06\x43ommit\x12*\n\x06tokens\x18\x01 \x03(\x0b\x32\x1a.baton.internal.FirstToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\"f\n\nFirstToken\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\r\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12\x12\n\ntop_tokens\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x01\"\xaf\x01\n\x06\x41nswer\x12&\n\x05grant\x18\x01 \x01(\x0b\x32\x15.baton.internal.GrantH\x00\x12:\n\x0f\x61\x63knowledgement\x18\x02 \x01(\x0b\x32\x1f.baton.internal.AcknowledgementH\x00\x12\x11\n\x07refusal\x18\x03 \x01(\tH\x00\x12&\n\x05taken\x18\x04 \x01(\x0b\x32\x15.baton.internal.TakenH\x00\x42\x06\n\x04kind\"I\n\x05Grant\x12\x13\n\x0bheld_tokens\x18\x01 \x01(\r\x12+\n\tendpoints\x18\x02 \x03(\x0b\x32\x18.baton.internal.Endpoint\">\n\x08\x45ndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x12\n\nfirst_head\x18\x02 \x01(\r\x12\r\n\x05heads\x18\x03 \x01(\r\"\x11\n\x0f\x41\x63knowledgement\"\x07\n\x05Taken2\x88\x01\n\nKVTransfer\x12>\n\x08Transfer\x12\x16.baton.internal.Tagged\x1a\x16.baton.internal.Answer(\x01\x30\x01\x12:\n\x04Lane\x12\x16.baton.internal.Tagged\x1a\x16.baton.internal.Answer(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,21 +34,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TAGGED']._serialized_start=49
   _globals['_TAGGED']._serialized_end=57
   _globals['_ASK']._serialized_start=59
-  _globals['_ASK']._serialized_end=121
-  _globals['_COMMIT']._serialized_start=123
-  _globals['_COMMIT']._serialized_end=198
-  _globals['_FIRSTTOKEN']._serialized_start=200
-  _globals['_FIRSTTOKEN']._serialized_end=302
-  _globals['_ANSWER']._serialized_start=305
-  _globals['_ANSWER']._serialized_end=480
-  _globals['_GRANT']._serialized_start=482
-  _globals['_GRANT']._serialized_end=555
-  _globals['_ENDPOINT']._serialized_start=557
-  _globals['_ENDPOINT']._serialized_end=619
-  _globals['_ACKNOWLEDGEMENT']._serialized_start=621
-  _globals['_ACKNOWLEDGEMENT']._serialized_end=638
-  _globals['_TAKEN']._serialized_start=640
-  _globals['_TAKEN']._serialized_end=647
-  _globals['_KVTRANSFER']._serialized_start=650
-  _globals['_KVTRANSFER']._serialized_end=786
+  _globals['_ASK']._serialized_end=159
+  _globals['_ROUND']._serialized_start=161
+  _globals['_ROUND']._serialized_end=259
+  _globals['_COMMIT']._serialized_start=261
+  _globals['_COMMIT']._serialized_end=336
+  _globals['_FIRSTTOKEN']._serialized_start=338
+  _globals['_FIRSTTOKEN']._serialized_end=440
+  _globals['_ANSWER']._serialized_start=443
+  _globals['_ANSWER']._serialized_end=618
+  _globals['_GRANT']._serialized_start=620
+  _globals['_GRANT']._serialized_end=693
+  _globals['_ENDPOINT']._serialized_start=695
+  _globals['_ENDPOINT']._serialized_end=757
+  _globals['_ACKNOWLEDGEMENT']._serialized_start=759
+  _globals['_ACKNOWLEDGEMENT']._serialized_end=776
+  _globals['_TAKEN']._serialized_start=778
+  _globals['_TAKEN']._serialized_end=785
+  _globals['_KVTRANSFER']._serialized_start=788
+  _globals['_KVTRANSFER']._serialized_end=924
 # @@protoc_insertion_point(module_scope)

@@ -11,14 +11,30 @@ class Tagged(_message.Message):
     def __init__(self) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("controller", "number", "incarnation")
+    __slots__ = ("controller", "number", "incarnation", "round")
     CONTROLLER_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
     controller: str
     number: int
     incarnation: str
-    def __init__(self, controller: _Optional[str] = ..., number: _Optional[int] = ..., incarnation: _Optional[str] = ...) -> None: ...
+    round: Round
+    def __init__(self, controller: _Optional[str] = ..., number: _Optional[int] = ..., incarnation: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ...) -> None: ...
+
+class Round(_message.Message):
+    __slots__ = ("controller", "choice", "output", "window_start", "is_last")
+    CONTROLLER_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_START_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    controller: str
+    choice: int
+    output: _containers.RepeatedScalarFieldContainer[int]
+    window_start: int
+    is_last: bool
+    def __init__(self, controller: _Optional[str] = ..., choice: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., window_start: _Optional[int] = ..., is_last: _Optional[bool] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("tokens", "cached_tokens")

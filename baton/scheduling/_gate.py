@@ -19,6 +19,12 @@ class Gate:
         """Whether it would fit if it shared all of its blocks."""
         return self._slots_left > 0
 
+    def has_room(self, blocks: int, window_blocks: int, *, is_new: bool) -> bool:
+        """For so many more blocks of a sequence that moves here. A new one also needs a slot, and room to grow."""
+        if is_new:
+            return self._slots_left > 0 and blocks + self._margin <= self._blocks_left
+        return blocks <= max(0, self._blocks_left)
+
     def shortfall(self, sequence: Sequence) -> int:
         """How many blocks a queued sequence must share with admitted ones in order to fit."""
         margin = self._margin if sequence.needs_margin else 0
@@ -56,6 +62,10 @@ class WindowGate(Gate):
     def has_place(self, sequence: Sequence) -> bool:
         margin = self._window_margin if sequence.needs_margin else 0
         return super().has_place(sequence) and self._windows.footprint(sequence) + margin <= self._windows_left
+
+    def has_room(self, blocks: int, window_blocks: int, *, is_new: bool) -> bool:
+        fits = window_blocks + self._window_margin * is_new <= self._windows_left
+        return fits and super().has_room(blocks, window_blocks, is_new=is_new)
 
     def relieve(self, victims: list[Sequence]) -> None:
         super().relieve(victims)

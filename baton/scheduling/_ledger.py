@@ -15,7 +15,7 @@ from baton.settings import SchedulerConfig
 
 _QUEUED = (State.WAITING, State.ASKING)
 _WITHOUT_BLOCKS = (State.PENDING, State.EXPECTED, *_QUEUED)
-_HOLDING_OUTSIDE_DECODE = (State.GRANTED, State.PREFILLING, State.SENDING, State.LEAVING)
+_HOLDING_OUTSIDE_DECODE = (State.GRANTED, State.PREFILLING, State.SENDING, State.MOVING, State.LEAVING)
 
 
 class Load(NamedTuple):

@@ -47,6 +47,9 @@ class Scheduler:
         """The sequences of the running step, in the order of its slices."""
         return list(self._step)
 
+    def is_in_step(self, sequence: Sequence) -> bool:
+        return sequence in self._step
+
     def computed_after_step(self, sequence: Sequence) -> int:
         return piece.stop if (piece := self._step.get(sequence)) else sequence.computed
 

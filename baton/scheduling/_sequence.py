@@ -16,19 +16,21 @@ class State(Enum):
     PREFILLING = auto()  # In `chunk_queue`.
     SENDING = auto()  # Prefilled, and holds its blocks until the transfer is acknowledged.
     DECODING = auto()
+    MOVING = auto()  # Holds blocks and takes no step: it is arriving from another node, or has stopped to go to one.
     LEAVING = auto()  # Released while a running step uses its blocks.
     DONE = auto()
 
 
 TRANSITIONS = {
     State.PENDING: {State.WAITING, State.DECODING, State.DONE},  # A fork starts out decoding.
-    State.EXPECTED: {State.ASKING, State.DONE},
+    State.EXPECTED: {State.ASKING, State.MOVING, State.DONE},
     State.WAITING: {State.PREFILLING, State.DONE},
     State.ASKING: {State.GRANTED, State.DONE},
     State.GRANTED: {State.DECODING, State.DONE},
     State.PREFILLING: {State.SENDING, State.DECODING, State.WAITING, State.LEAVING, State.DONE},
     State.SENDING: {State.DONE},
-    State.DECODING: {State.WAITING, State.LEAVING, State.DONE},
+    State.DECODING: {State.WAITING, State.MOVING, State.LEAVING, State.DONE},
+    State.MOVING: {State.DECODING, State.DONE},
     State.LEAVING: {State.DONE},
     State.DONE: set(),
 }

@@ -45,17 +45,20 @@ class Link:
         self.transfers[attempt] = end, ask.incarnation
         self._network.send(end, ask)
 
-    def send_kv(self, attempt: AttemptId, blocks: list[int], tokens: range, tail: Tail | None) -> None:
-        self._queue(attempt, read_frames(self._store, blocks, tokens, attempt, self.transfers[attempt][1], tail=tail))
+    def send_kv(
+        self, attempt: AttemptId, blocks: list[int], tokens: range, tail: Tail | None, is_computed: bool
+    ) -> None:
+        frames = read_frames(self._store, blocks, tokens, attempt, self.transfers[attempt][1], tail=tail)
+        self._queue(attempt, frames, _Step(self._host.clock.now, 0) if is_computed else self._step)
 
     def commit(self, attempt: AttemptId, commit: pb.Commit) -> None:
-        self._queue(attempt, iter([commit]))
+        self._queue(attempt, iter([commit]), self._step)
 
     def close(self, attempt: AttemptId) -> None:
         self._network.close(self.transfers.pop(attempt)[0])
 
-    def _queue(self, attempt: AttemptId, messages: Iterator[Frame | pb.Commit]) -> None:
-        self._outbox.append((self.transfers[attempt][0], messages, self._step))
+    def _queue(self, attempt: AttemptId, messages: Iterator[Frame | pb.Commit], step: _Step) -> None:
+        self._outbox.append((self.transfers[attempt][0], messages, step))
         if not self._sending:
             self._send_next()
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from baton.core import Grammar
 from baton.simulator import Costs
-from baton.simulator._faults import KINDS, inject
+from baton.simulator._faults import HARMS, RESHAPES, inject
 from tests.marked_engine import VOCABULARY
 from tests.simulated import Sim
 
@@ -13,7 +13,7 @@ LONGEST_PROMPT, LONGEST_OUTPUT = 24, 8
 SPAN_S = 2.0
 
 # The most attempts of one request that one fault can break: a cut between two nodes also breaks the first retry.
-DAMAGE = dict.fromkeys(KINDS, 1) | {"partition": 2}
+DAMAGE = dict.fromkeys(HARMS, 1) | {"partition": 2}
 
 
 def _role_settings(rng, tokens):
@@ -55,12 +55,14 @@ def _window(rng):
     return rng.choice([{}, window])
 
 
-def random_sim(seed, timeout_s=None):
+def random_sim(seed, timeout_s=None, *, for_moves=False):
+    """`for_moves` gives several decode nodes, and mostly answers that last long enough to be moved."""
+    longest_output, decode_counts = (3 * LONGEST_OUTPUT, [2, 3, 4]) if for_moves else (LONGEST_OUTPUT, [1, 1, 2, 3, 4])
     rng, urgency = random.Random(seed), random.Random(f"priorities {seed}")
     priorities = urgency.choice([[0], [0], [0, 1], [-(2**63), 0, 2**63 - 1], range(-20, 20)])
-    prefill, decode = _role_settings(rng, LONGEST_PROMPT), _role_settings(rng, LONGEST_PROMPT + LONGEST_OUTPUT - 1)
+    prefill, decode = _role_settings(rng, LONGEST_PROMPT), _role_settings(rng, LONGEST_PROMPT + longest_output - 1)
     caches = prefill["enable_prefix_caching"] and decode["enable_prefix_caching"]
-    controllers, prefills, decodes = rng.choice([1, 1, 2]), rng.choice([0, 1, 1, 2, 3, 4]), rng.choice([1, 1, 2, 3, 4])
+    controllers, prefills, decodes = rng.choice([1, 1, 2]), rng.choice([0, 1, 1, 2, 3, 4]), rng.choice(decode_counts)
     sim = Sim(
         Costs(step_s=0.05, transfer_token_s=rng.choice([0, 0.02]), jitter_s=rng.choice([0, 0.05, 0.3])),
         seed,
@@ -84,14 +86,16 @@ def random_sim(seed, timeout_s=None):
         shared = rng.randint(0, length)
         at = rng.choice([0, rng.uniform(0, SPAN_S)])
         is_open_ended = rng.random() < 0.3
-        max_tokens = rng.choice([1, 2, rng.randint(1, LONGEST_OUTPUT), LONGEST_OUTPUT])
+        max_tokens = rng.choice([1, 2, rng.randint(1, longest_output), longest_output])
+        lasts = for_moves and rng.random() < 0.6
+        max_tokens = longest_output if lasts else max_tokens
         client = sim.send(
             rng.choice(stems)[:shared] + [rng.randrange(3) for _ in range(length - shared)],
-            2 * LONGEST_OUTPUT if is_open_ended else max_tokens,
+            2 * longest_output if is_open_ended else max_tokens,
             choices=rng.choice([1, 1, 1, 2, 4]),
             at=at,
             controller=f"controller-{rng.randrange(controllers)}",
-            stop_token_ids=frozenset(range(0, VOCABULARY, rng.choice([3, 10, VOCABULARY]))),
+            stop_token_ids=frozenset(() if lasts else range(0, VOCABULARY, rng.choice([3, 10, VOCABULARY]))),
             cache_salt=rng.choice(["", "", "tenant"]),
             grammar=rng.choice([None, None, Grammar(str(rng.randint(2, 5)), ())]),
             scores_prompt=rng.random() < 0.25,
@@ -116,13 +120,30 @@ def run_calm(seed):
     return sim
 
 
-def run_with_faults(seed):
+def run_with_moves(seed):
+    """Every other seed also has the faults of `run_with_faults`."""
+    rng = random.Random(f"moves {seed}")
+
+    def reshaped(*args, **options):
+        sim = random_sim(*args, **options, for_moves=True)
+        sim.cluster.fleet.shutdown_timeout_s = rng.choice([0.3, 30])
+        for kind in rng.choices(RESHAPES, [2, 1, 1], k=rng.randint(2, 8)):
+            sim.clock.at(rng.uniform(0, SPAN_S), partial(inject, sim.cluster, kind, rng))
+        return sim
+
+    if seed % 2:
+        return run_with_faults(seed // 2, reshaped)
+    (sim := reshaped(seed)).run()
+    return sim
+
+
+def run_with_faults(seed, make=random_sim):
     """Three seeds in four stay within what three retries cover, and lose nothing. The fourth is a storm, in which a
     request may run out of retries or time, but must still end once, with no wrong token, and leave nothing held."""
     rng, is_storm = random.Random(f"faults {seed}"), seed % 4 == 3
-    sim = random_sim(seed, timeout_s=rng.choice([None, 1, 12]) if is_storm else None)
+    sim = make(seed, timeout_s=rng.choice([None, 1, 12]) if is_storm else None)
     damage_left, kinds = 12 if is_storm else 3, []
-    while possible := [kind for kind in KINDS if DAMAGE[kind] <= damage_left]:
+    while possible := [kind for kind in HARMS if DAMAGE[kind] <= damage_left]:
         # A controller's death ends its requests, which leaves the other faults less to hit.
         kinds += rng.choices(possible, [1 if kind == "controller" else 4 for kind in possible])
         damage_left -= DAMAGE[kinds[-1]]

@@ -11,13 +11,15 @@ from baton.scheduling._block_pool import BlockPool
 from baton.scheduling._gate import Gate
 from baton.scheduling._window_pool import WindowPool
 from controller import ControllerCore
+from kv_transfer import write_frame
 from tests.marked_engine import MarkedEngine
-from tests.simulator.scenarios import run_calm, run_with_faults
+from tests.simulator.scenarios import run_calm, run_with_faults, run_with_moves
 
 
 @pytest.fixture(autouse=True)
 def small_frames(monkeypatch):
     monkeypatch.setattr("kv_transfer._frames.FRAME_BYTES", 64)
+    monkeypatch.setattr("baton.node._departures._LAST_ROUND_TOKENS", 2)
 
 
 def run_seeds(scenario, seeds):
@@ -29,6 +31,8 @@ def run_seeds(scenario, seeds):
             for drafter in filter(None, (node.core.drafter for node in sim.nodes.values())):
                 accepted = sum(drafter.accepted_by_position)
                 ends.update(accepted_drafts=accepted, rejected_drafts=drafter.draft_tokens - accepted)
+            moved = sum(core.arrivals.sequences_moved for core in {node.core for node in sim.all_nodes})
+            ends.update(moved=moved, switches=sim.cluster.fleet.switches)
             for client in sim.clients:
                 ends["served" if not client.error else "gave up" if client.controller.alive else "controller died"] += 1
         except Exception as error:
@@ -47,6 +51,25 @@ def test_random_clusters_answer_every_request_once_and_end_idle(scenario, runs, 
     assert ends["served"] > 5 * runs
     assert min(ends["accepted_drafts"], ends["rejected_drafts"]) > runs / 2
     assert len(retries) > runs if scenario is run_with_faults else not retries
+
+
+@pytest.mark.parametrize("runs", [120, pytest.param(10_000, marks=pytest.mark.soak)])
+def test_random_clusters_that_move_switch_and_scale_answer_every_request_once_and_end_idle(runs):
+    ends = run_seeds(run_with_moves, range(runs))
+    print(f"run_with_moves: {dict(ends)}")
+    assert ends["served"] > 5 * runs
+    assert min(ends["moved"], ends["switches"]) > runs / 4
+
+
+def test_the_runs_catch_a_move_that_loses_a_round(monkeypatch):
+    monkeypatch.setattr("baton.simulator._node.write_frame", _write_all_but_second_rounds)
+    with pytest.raises(AssertionError, match=r"the tokens are wrong|KV is wrong"):
+        run_seeds(run_with_moves, range(120))
+
+
+def _write_all_but_second_rounds(store, blocks, frame):
+    if "round 2" not in frame.header.attempt.controller:
+        write_frame(store, blocks, frame)
 
 
 def test_one_seed_gives_one_run():

@@ -76,8 +76,11 @@ class Rank:
         match work:
             case OpenLanes():
                 self.sender.open_lanes(*work)
-            case SendKV(attempt, blocks, tokens, tail):
-                self.sender.send_kv(attempt, blocks, tokens, self._progress, tail)
+            case SendKV(attempt, blocks, tokens, tail, is_computed):
+                progress = StepProgress() if is_computed else self._progress
+                if is_computed:
+                    progress.finish()
+                self.sender.send_kv(attempt, blocks, tokens, progress, tail)
             case CloseTransfer():
                 self.sender.close(*work)
             case ExpectKV():
