@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
@@ -94,7 +95,8 @@ Origin = Annotated[
     AfterValidator(_as_browsers_write_it),
 ]
 
-REPEATABLE = ("api_key", "served_model_name", "allowed_origins")
+REPEATABLE = ("api_key", "served_model_name", "allowed_origins", "lora_modules")
+MOST_ADAPTERS = 1024  # With the limits on a name and a path, etcd takes them in one record.
 GPU_BUDGET = 8192
 _GRAPH_TOKENS = 512
 SECRETS = ("api_key", "cluster_token")
@@ -186,6 +188,26 @@ Bounds = Annotated[str, AfterValidator(lambda text: _read_bounds(text) and text)
 Targets = Annotated[str, AfterValidator(lambda text: _read_targets(text) and text)]
 
 
+def lora_problem(name: str, path: str, taken: Container[str]) -> str:
+    """Say why an adapter cannot have this name or path, if it cannot."""
+    if not (name and name.isprintable() and len(name.encode()) <= 200):
+        return "A name must be printable, and 1 to 200 bytes long"
+    if not (path and path.isprintable() and len(path.encode()) <= 1000):
+        return "A path must be printable, and 1 to 1,000 bytes long"
+    return f"The name {name} is taken" if name in taken else ""
+
+
+def _lora_module(text: str) -> str:
+    """vLLM also takes {"name": ..., "path": ...}."""
+    with contextlib.suppress(ValueError, RecursionError, TypeError, KeyError):
+        found = json.loads(text)
+        text = "=".join([found["name"], found["path"]]) if "=" not in found["name"] else ""
+    name, _, path = text.partition("=")
+    if problem := lora_problem(name, path, ()):
+        raise PydanticCustomError("lora", "Write it as NAME=PATH. {problem}", {"problem": problem})
+    return text
+
+
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:
     """One node's scheduling settings, with every default worked out."""
@@ -204,6 +226,7 @@ class SchedulerConfig:
     speculation: Speculation | None = None
     window: Window | None = None  # Its layers have a pool of `window_blocks`, and `num_blocks` are for the others.
     window_blocks: int = 0
+    max_loras: int = 0  # The adapters that the admitted sequences may have between them. 0 without LoRA.
     state_slots: int = 0  # If the model has recurrent layers: for the states of its sequences, and their snapshots.
 
     @property
@@ -333,6 +356,10 @@ class SchedulingSettings(NodeSettings):
     def speculation(self) -> Speculation | None:
         return None
 
+    @property
+    def lora_slots(self) -> int:
+        return 0
+
     def scheduler_config(
         self, role: Role, *, on_gpu: bool, default_blocks: int, gpu_budget: int = GPU_BUDGET
     ) -> SchedulerConfig:
@@ -370,6 +397,7 @@ class SchedulingSettings(NodeSettings):
             prefix_caching=own.enable_prefix_caching,
             graph_tokens=max(graphs, default=0),
             has_priorities=self.scheduling_policy == "priority",
+            max_loras=self.lora_slots,
             speculation=self.speculation if role == "decode" else None,
         )
 
@@ -475,6 +503,12 @@ class Settings(SchedulingSettings, HostSettings):
     autoscaler: Literal["baton", "external"] = Field(
         "baton", description="external leaves it to another, such as KEDA, to meet the counts that --autoscale wants."
     )
+    enable_lora: bool = Field(False, description="Serve LoRA adapters beside the model.")
+    lora_modules: Several[Annotated[str, AfterValidator(_lora_module)]] = Field(
+        (), description="An adapter, as NAME=PATH, with a folder or a hub name. Repeatable. Default: none."
+    )
+    max_loras: int = Field(4, ge=1, le=256, description="The adapters that a node runs at once. Any others wait.")
+    max_lora_rank: int = Field(16, ge=1, le=512, description="The highest rank that an adapter may have.")
     profile_steps: bool = Field(False, description="Have each busy node log where its time went, every 10 s.")
     host: str = Field("127.0.0.1", min_length=1, description="The address that HTTP listens on.")
     port: Port = Field(8000, description="The HTTP port.")
@@ -520,6 +554,23 @@ class Settings(SchedulingSettings, HostSettings):
     @property
     def speculation(self) -> Speculation | None:
         return self.speculative_config
+
+    @property
+    def lora_slots(self) -> int:
+        return self.max_loras if self.enable_lora else 0
+
+    def lora_sources(self) -> dict[str, str]:
+        """The path of each name in --lora-modules."""
+        if self.lora_modules and not self.enable_lora:
+            raise StartupError("--lora-modules needs --enable-lora.")
+        if len(self.lora_modules) > MOST_ADAPTERS:
+            raise StartupError(f"--lora-modules names more than the limit of {MOST_ADAPTERS} adapters.")
+        sources: dict[str, str] = {}
+        for name, _, path in (each.partition("=") for each in self.lora_modules):
+            if name in sources or name in (self.given_model_names or (self.model,)):
+                raise StartupError(f"The name {name} in --lora-modules is taken. Give each adapter its own.")
+            sources[name] = path
+        return sources
 
     @property
     def dummy_seed(self) -> int | None:

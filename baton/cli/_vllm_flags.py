@@ -32,6 +32,7 @@ NEEDLESS = {
         "max-seq-len-to-capture=* async-scheduling disable-cascade-attn disable-custom-all-reduce "
         "distributed-executor-backend=mp|ray|uni safetensors-load-strategy=* max-parallel-loading-workers=*"
     ),
+    "it keeps adapters on disk, and divides them among the ranks": "max-cpu-loras=* fully-sharded-loras",
     "it recomputes a preempted sequence": "swap-space=*",
     "it scales each token's 8-bit KV by itself": "calculate-kv-scales",
     "its log has no prompts, access lines or periodic figures": (
@@ -43,7 +44,7 @@ NEEDLESS = {
         "load-format=hf|safetensors config-format=auto|hf tokenizer-mode=auto|hf "
         "generation-config=auto model-impl=auto|vllm runner=auto|generate task=auto|generate stream-interval=1 "
         "chat-template-content-format=auto|string guided-decoding-backend=auto|guidance ssl-cert-reqs=0 "
-        "long-prefill-token-threshold=0"
+        "long-prefill-token-threshold=0 lora-dtype=auto"
     ),
 }
 
@@ -62,7 +63,7 @@ REFUSED = {
     "Use --kv-cache-dtype fp8, which is e4m3, or int8. auto follows --dtype.": (
         "kv-cache-dtype=fp8_e4m3|fp8_e5m2|fp8_inc|fp8_ds_mla|bfloat16|float16"
     ),
-    "Merge the adapter into the model, and serve that.": "enable-lora lora-modules max-loras max-lora-rank",
+    "Merge the adapter into the model, and serve that.": "lora-extra-vocab-size default-mm-loras",
     "Use --speculative-config.": (
         "speculative-model num-speculative-tokens ngram-prompt-lookup-min ngram-prompt-lookup-max"
     ),

@@ -90,7 +90,7 @@ def _translate(args: list[str], is_switch: Mapping[str, bool]) -> list[str]:
             continue
         values = [value] if equals else []
         if name in is_switch:
-            takes_one, takes_more = not is_switch[name], has_model and name == "served-model-name"
+            takes_one, takes_more = not is_switch[name], has_model and name in ("served-model-name", "lora-modules")
         elif name in _NEEDLESS:
             takes_one, takes_more = bool(_NEEDLESS[name][0]), _NEEDLESS[name][0] == ["+"]
         else:

@@ -149,12 +149,12 @@ def test_every_setting_is_in_the_help_and_the_manual(pytestconfig):
 
 @pytest.mark.parametrize("name", REPEATABLE)
 def test_several_values_come_as_repeated_flags_or_as_a_list(load, name):
-    values = "http://a", "http://b"
+    values = ("a=/a", "b=/b") if name == "lora_modules" else ("http://a", "http://b")
     for sources in (
         {"flags": given(up.make_context("up", [f"{flag(name)}={each}" for each in values]).params)},
         {"flags": {name: (json.dumps(values),)}},
         {"variables": {variable(name): json.dumps(values)}},
-        {"content": f"{name}:\n  - http://a\n  - http://b"},
+        {"content": f"{name}:\n  - {values[0]}\n  - {values[1]}"},
     ):
         assert getattr(load(**sources), name) == values
 

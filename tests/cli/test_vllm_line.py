@@ -50,6 +50,10 @@ def refusal(line, command=serve):
         ("--served-model-name x a/b", {"served_model_name": ("x",)}),
         ("a/b -O3 -cc.mode=3 --compilation-config '{\"a\": 1}' --cudagraph-capture-sizes 1 2 4 --swap-space 16", {}),
         ("a/b --max-model-len -1 --load-format safetensors --kv-cache-dtype auto --no-enable-lora", {}),
+        (
+            'a/b --enable-lora --lora-modules x=/x=1 \'{"name": "y", "path": "c/d"}\' --max-cpu-loras 9',
+            {"enable_lora": True, "lora_modules": ("x=/x=1", "y=c/d")},
+        ),
         ("a/b --disable-log-requests --num-gpu-blocks-override 9", {"enable_log_requests": False, "num_blocks": 9}),
         ("a/b --no_enable_prefix_caching --api_key -tp", {"enable_prefix_caching": False, "api_key": ("-tp",)}),
         ("a/b --max-model-len 8k --max-num-batched-tokens 8K", {"max_model_len": 8000, "max_num_batched_tokens": 8192}),
@@ -80,7 +84,7 @@ def test_each_needless_flag_gets_a_note(read, caplog):
 def test_one_message_names_every_refused_flag_with_what_to_use_and_no_value(command):
     line = (
         "a/b -dp 4 --dtype half --trust-remote-code --hf-token hunter2 --rope-scaling '{\"factor\": 4}' --decod 2 "
-        "--lora-modules a=hunter2 b=hunter2 --new-in-vllm=hunter2 --api-keys hunter2"
+        "--default-mm-loras a=hunter2 b=hunter2 --new-in-vllm=hunter2 --api-keys hunter2"
     )
     message = refusal(line, command)
     advice = dict(each.strip().split(": ", 1) for each in message.splitlines()[1:])
@@ -90,7 +94,7 @@ def test_one_message_names_every_refused_flag_with_what_to_use_and_no_value(comm
         "--hf-token": "HF_TOKEN",
         "--rope-scaling": "config.json",
         "--decod": "Did you mean --decode?",
-        "--lora-modules": "Merge",
+        "--default-mm-loras": "Merge",
         "--new-in-vllm": "no such setting",
         "--api-keys": "Did you mean --api-key?",
     }
