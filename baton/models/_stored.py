@@ -34,7 +34,7 @@ def stored_tensors(folder: Path, quantisation: Quantisation | None) -> dict[str,
     stored = {key: tensor for path in weight_files(folder) for key, tensor in read_header(path).items()}
     if quantisation:
         stored = assemble({key: each for key, each in stored.items() if not _SKIPPED.fullmatch(key)}, quantisation)
-    return {_plain_name(key): tensor for key, tensor in stored.items()}
+    return {plain_name(key): tensor for key, tensor in stored.items()}
 
 
 def as_stored(spec: ModelSpec, folder: Path) -> ModelSpec:
@@ -63,7 +63,7 @@ def plain_dtype(tensors: Iterable[StoredTensor]) -> str:
 def check_index(spec: ModelSpec, folder: Path) -> None:
     """Raise StartupError for what the names in an index of shards show, which needs none of the shards."""
     if index := read_index(folder):
-        names = {_plain_name(weight_name(key) if spec.quantisation else key) for key in index}
+        names = {plain_name(weight_name(key) if spec.quantisation else key) for key in index}
         _refuse_unknown(_with_stored_names(spec, names), names)
 
 
@@ -71,7 +71,11 @@ def unused_tensors(spec: ModelSpec, names: Collection[str]) -> set[str]:
     return {name for name in names - stored_shapes(spec).keys() - {HEAD} if not _SKIPPED.fullmatch(name)}
 
 
-def _plain_name(key: str) -> str:
+def is_skipped(key: str) -> bool:
+    return bool(_SKIPPED.fullmatch(key))
+
+
+def plain_name(key: str) -> str:
     return _TEXT_MODEL.sub("model.", key).replace("model.lm_head.", "lm_head.")
 
 
