@@ -19,9 +19,11 @@ from baton.hardware._gpu_memory import (
     reserve_bytes,
     second_model_bytes,
 )
+from baton.hardware._lora_memory import LORA_SPLITS, lora_bytes
 
 __all__ = [
     "INTEGER_KERNELS",
+    "LORA_SPLITS",
     "STAGING_SLOTS",
     "STAGING_SLOT_MIB",
     "SamplerRows",
@@ -31,6 +33,7 @@ __all__ = [
     "gpu_memory_bytes",
     "kernels",
     "logit_rows",
+    "lora_bytes",
     "reserve_bytes",
     "second_model_bytes",
     "shared_dtypes",
