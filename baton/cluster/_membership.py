@@ -16,7 +16,17 @@ import msgspec
 
 from baton.cluster._etcd_client import ETCD_ERRORS, Etcd
 from baton.cluster._trouble import Trouble
-from baton.protocol import Claim, ControllerRecord, HostRecord, NodeRecord, PlannerRecord, Record, RolloutRecord, Turn
+from baton.protocol import (
+    Catalogue,
+    Claim,
+    ControllerRecord,
+    HostRecord,
+    NodeRecord,
+    PlannerRecord,
+    Record,
+    RolloutRecord,
+    Turn,
+)
 
 RECORD_VERSION = 1
 LEASE_TTL_S = 10
@@ -27,6 +37,7 @@ _FOLDERS: dict[type[Record], str] = {
     ControllerRecord: "controllers",
     HostRecord: "hosts",
     Claim: "claims",
+    Catalogue: "adapters",
     RolloutRecord: "rollout",
     Turn: "turns",
     PlannerRecord: "planner",

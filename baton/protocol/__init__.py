@@ -4,6 +4,8 @@ from baton.protocol._messages import read_request, read_sample, write_request, w
 from baton.protocol._records import (
     HEARTBEAT_S,
     SILENT_BEATS,
+    Adapter,
+    Catalogue,
     Claim,
     ControllerRecord,
     Fingerprint,
@@ -20,6 +22,8 @@ from baton.protocol._records import (
 __all__ = [
     "HEARTBEAT_S",
     "SILENT_BEATS",
+    "Adapter",
+    "Catalogue",
     "Claim",
     "ControllerRecord",
     "Fingerprint",

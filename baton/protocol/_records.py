@@ -24,6 +24,7 @@ class Fingerprint(msgspec.Struct, frozen=True):
     config: str = ""
     commit: str = ""  # Of a model from the hub, where the head has read no weights.
     generation: str = ""  # Names the head's version and settings, so that two sets of them can serve side by side.
+    adapters: str = ""  # Under --enable-lora, the id of the `Catalogue`.
 
     def differences(self, other: "Fingerprint") -> list[str]:
         return [name for name in self.__struct_fields__ if getattr(self, name) != getattr(other, name)]
@@ -104,6 +105,20 @@ class HostRecord(msgspec.Struct, frozen=True, kw_only=True):
         return self.widths[ROLES.index(role)]
 
 
+class Adapter(msgspec.Struct, frozen=True):
+    name: str
+    digest: str  # Of its files. Below the API, this alone identifies it.
+    source: str  # Where it was loaded from.
+
+
+class Catalogue(msgspec.Struct, frozen=True, kw_only=True):
+    """The LoRA adapters that a cluster serves now."""
+
+    id: str  # A hash of the model, --lora-modules and --max-lora-rank.
+    version: int = 0  # The head starts at 1, and each change counts up.
+    adapters: tuple[Adapter, ...] = ()
+
+
 class Claim(msgspec.Struct, frozen=True, kw_only=True):
     """Reserves a member's id for one host, over the member's restarts."""
 
@@ -156,4 +171,4 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True):
     others: tuple[str, ...]  # The ids that the other hosts had.
 
 
-Record = NodeRecord | ControllerRecord | HostRecord | Claim | PlannerRecord | RolloutRecord | Turn
+Record = Catalogue | NodeRecord | ControllerRecord | HostRecord | Claim | PlannerRecord | RolloutRecord | Turn
