@@ -9,9 +9,21 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from baton.cluster import Network, Registry, Rollout, Trouble
+from baton.cluster import Network, Registry, Rollout, Trouble, newest_catalogue
 from baton.core import Request, RequestError, Role, member_id
-from baton.protocol import Claim, ControllerRecord, Fingerprint, HostRecord, NodeRecord, Record, Restart, head_pb2
+from baton.models import AdapterStore
+from baton.protocol import (
+    Adapter,
+    Catalogue,
+    Claim,
+    ControllerRecord,
+    Fingerprint,
+    HostRecord,
+    NodeRecord,
+    Record,
+    Restart,
+    head_pb2,
+)
 from baton.protocol import node_pb2 as pb
 from baton.settings import Settings
 from baton.tasks import Tasks
@@ -45,6 +57,7 @@ class ControllerIdentity:
     index: int = 0
     join_config: head_pb2.Terms | None = None  # For hosts that join.
     restart: Restart | None = None
+    adapters: AdapterStore | None = None  # Its host's, under --enable-lora.
 
     @property
     def id(self) -> str:
@@ -64,6 +77,8 @@ class Controller:
         self.hosts: list[HostRecord] = []
         self.controllers: list[ControllerRecord] = []
         self.knows_members = False
+        self.catalogue = Catalogue(id=identity.fingerprint.adapters)
+        self.adapters: dict[str, Adapter] = {}  # By name. It is replaced and never changed, so any thread may read it.
         self.rollout = Rollout([])
         self.is_open = True  # While a change is rolled, clients may be better off with another controller.
         self._watch_trouble = Trouble(identity.registry.etcd, identity.id, "watch the members")
@@ -132,7 +147,12 @@ class Controller:
             self.core.fail(request_id, error)
         self._flush()
 
+    def take_catalogue(self, records: Iterable[Record]) -> None:
+        if (newest := newest_catalogue(self.catalogue, records)) is not self.catalogue:
+            self.catalogue, self.adapters = newest, {each.name: each for each in newest.adapters}
+
     def _records_changed(self, records: list[Record]) -> None:
+        self.take_catalogue(records)
         self.knows_members = True
         self.lapses.update(records, time.monotonic())
         self.hosts = [record for record in records if isinstance(record, HostRecord)]
