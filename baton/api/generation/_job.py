@@ -1,7 +1,7 @@
 """Checks a request body against the served model, and turns it into what the controller takes."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, TypeVar, cast
@@ -33,9 +33,11 @@ from baton.api.text import (
 )
 from baton.core import Grammar, Request, RequestError, Sampling, too_long
 from baton.models import ModelSpec
+from baton.protocol import Adapter
 from baton.settings import Settings
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, for completions only.
+_MOST_NAMED = 20
 _WITH_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 _BodyT = TypeVar("_BodyT", bound=Struct)
@@ -72,6 +74,7 @@ class ServedModel:
     checker: SchemaChecker = field(default_factory=SchemaChecker)
     aliases: tuple[str, ...] = ()
     ignores_unknown_fields: bool = False
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)  # By name, as they were when a request came.
 
     @classmethod
     def load(cls, settings: Settings, folder: Path, spec: ModelSpec, max_model_len: int, seeds: random.Random) -> Self:
@@ -82,7 +85,7 @@ class ServedModel:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.name, *self.aliases
+        return self.name, *self.aliases, *self.adapters
 
     def configured(self, settings: Settings) -> Self:
         names = settings.given_model_names or (self.name,)
@@ -93,8 +96,13 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
-            message = f"The model {name[:200]!r} does not exist. This server has {', '.join(map(repr, self.names))}."
+            known = ", ".join(map(repr, self.names[:_MOST_NAMED])) + " and more" * (len(self.names) > _MOST_NAMED)
+            message = f"The model {name[:200]!r} does not exist. This server has {known}."
             raise RequestError(message, status=404, param="model", code="model_not_found")
+
+    def for_reply(self, body: Body) -> Self:
+        """A reply names its adapter."""
+        return replace(self, name=body.model) if body.model and body.model in self.adapters else self
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
         for token in (min(ids), max(ids)) if ids else ():
@@ -129,6 +137,7 @@ class ServedModel:
         form = form._replace(is_free=constraint is None)
         echoes = isinstance(body, CompletionBody) and body.echo
         scores_prompt = (echoes and body.top_count is not None) or body.prompt_logprobs is not None
+        adapter = self.adapters.get(body.model or "")
         requests = []
         for prompt in prompts:
             max_tokens = self._default_max_tokens(body, len(prompt), pool_tokens) if asked is None else asked
@@ -144,6 +153,7 @@ class ServedModel:
                 grammar,
                 scores_prompt,
                 priority=body.priority,
+                adapter=adapter.digest if adapter else "",
             )
             requests.append(replace(request, is_open_ended=True) if asked is None and param == "messages" else request)
         check_load(body, requests, echoes=echoes)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -60,9 +61,16 @@ class Pipeline:
 
     def __init__(self, controller: Controller, model: ServedModel) -> None:
         self.controller = controller
-        self.model = model
+        self._model = model
         self._limiter = RequestLimiter(controller.identity.settings.max_num_queued_reqs)
         self._bodies = BodyReader()
+
+    @property
+    def model(self) -> ServedModel:
+        """With the adapters that are loaded now."""
+        if self._model.adapters is not self.controller.adapters:
+            self._model = replace(self._model, adapters=self.controller.adapters)
+        return self._model
 
     async def generate(self, dialect: Dialect, request: Request) -> Response:
         body = await self._bodies.read(request)
@@ -94,7 +102,7 @@ class Pipeline:
         for request in job.requests[1:]:  # So that a list is refused whole, before any of it runs.
             controller.core.router.check(request, pinned)
         generation = Generation(job, model.tokenizer, controller, queue)
-        wording = make_wording(job, model, caller.request_id, generation)
+        wording = make_wording(job, model.for_reply(job.body), caller.request_id, generation)
         try:
             job = await model.checked(job)
             with ExitStack() as submitted:
