@@ -1,6 +1,7 @@
 """Divides a machine among the nodes. Pure code."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from baton.core import ROLES, Role, StartupError
@@ -8,6 +9,7 @@ from baton.hardware import (
     STAGING_SLOT_MIB,
     STAGING_SLOTS,
     fastest_dtype,
+    lora_bytes,
     reserve_bytes,
     second_model_bytes,
     weight_bytes,
@@ -148,15 +150,21 @@ def _demand(
         return settings.scheduler_config(role, on_gpu=on_gpu, default_blocks=blocks, gpu_budget=gpu_budget)
 
     def reserve(part: ModelSpec, size: int, gpu_budget: int) -> int:
+        adapters = partial(lora_bytes, part, dtype, settings.lora_slots, settings.max_lora_rank)
         if not on_gpu:
-            return RANK_OVERHEAD_BYTES
+            return RANK_OVERHEAD_BYTES + adapters()
         config = config_of(1, gpu_budget)
         step_tokens = config.budget if config.chunk_size else config.budget + spec.max_model_len
         sampling = replace(part, vocab_size=spec.vocab_size)  # Rank 0 draws from the whole vocabulary.
         staging = (STAGING_SLOTS * STAGING_SLOT_MIB << 20) * (transport == "nixl")
         graphs, sequences = settings.graph_rule, config.max_num_seqs
         drafting = second_model_bytes(draft, dtype, config.budget, graphs, sequences) if draft else 0
-        return staging + drafting + reserve_bytes(sampling, dtype, step_tokens, graphs, size, sequences)
+        return (
+            staging
+            + drafting
+            + adapters(step_tokens + graphs.max_size)
+            + reserve_bytes(sampling, dtype, step_tokens, graphs, size, sequences)
+        )
 
     own = settings.for_role(role)
     count, size, kv_dtype = settings.count(role), settings.size(role), settings.kv_cache_dtype

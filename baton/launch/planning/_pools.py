@@ -69,12 +69,15 @@ class Demand:
         return config.with_window(window, share)
 
     @property
-    def draft_note(self) -> str:
+    def note(self) -> str:
         """For a message that something does not fit."""
+        note = " That counts --max-loras adapters of --max-lora-rank." * bool(self.count and self.config(1).max_loras)
         if not (self.draft and self.count):
-            return ""
+            return note
         gib = self.weights_of(self.draft) / GIB
-        return f" That counts the draft model of --speculative-config, with {gib:.1f} GiB of weights and KV of its own."
+        return note + (
+            f" That counts the draft model of --speculative-config, with {gib:.1f} GiB of weights and KV of its own."
+        )
 
     def blocks(self, room: int) -> int:
         """The pool that a rank gets if it may fill `room` bytes."""
@@ -151,7 +154,7 @@ def gpu_pools(demands: dict[Role, Demand], gpu_bytes: list[int], utilization: fl
                 f"There is too little GPU memory: with --tensor-parallel-size {each.size}, each rank of a {role} node "
                 f"needs {(each.fixed + each.kv()) / GIB:.1f} GiB ({each.weights / GIB:.1f} for weights, "
                 f"{(each.fixed - each.weights) / GIB:.1f} for its steps and {each.kv() / GIB:.1f} for KV), and gets "
-                f"{room / GIB:.1f} GiB of a GPU of {min(gpu_bytes) / GIB:.1f}{shared}.{each.draft_note} "
+                f"{room / GIB:.1f} GiB of a GPU of {min(gpu_bytes) / GIB:.1f}{shared}.{each.note} "
                 f"{_gpu_remedy(each, usable, len(gpu_bytes))} "
                 f"Or raise --gpu-memory-utilization ({utilization:g}), "
                 f"lower {step}{' or --num-blocks' * bool(each.own.num_blocks)}, or use a smaller model."
@@ -197,7 +200,7 @@ def cpu_pools(demands: dict[Role, Demand], memory: int, *, shares_weights: bool)
         raise TooLittleMemory(
             f"There is too little memory: {count} nodes need {(memory - left) / GIB:.1f} GiB "
             f"({weights / GIB:.1f} for weights and {kv / GIB:.1f} for KV), and {memory / GIB:.1f} GiB is available."
-            f"{''.join(each.draft_note for each in started)} "
+            f"{''.join(dict.fromkeys(each.note for each in started))} "
             f"Lower --prefill, --decode or --num-blocks, or use a smaller model.{sizes} "
             "On a CPU, no larger --tensor-parallel-size would help, since a node's ranks share one memory."
         )
