@@ -83,6 +83,7 @@ class Slice:
     window_blocks: list[int] | None = None  # The table of the windowed layers, if they have a pool of their own.
     state_from: int | None = None  # A slot of the recurrent states. None exactly where `start` is 0.
     state_to: int | None = None
+    adapter: str = ""  # The digest of its LoRA adapter, if it has one.
 
     @property
     def draws(self) -> int:

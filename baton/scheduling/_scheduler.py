@@ -181,6 +181,7 @@ class Scheduler:
                     request.sampling,
                     each.choices,
                     each.guide,
+                    adapter=request.adapter,
                 )
         if self.ledger.windows:
             for sequence, piece in step.items():
@@ -243,7 +244,7 @@ class Scheduler:
             sequence.guide,
             range(sequence.unscored.start, min(sequence.unscored.stop, stop + 1)),
         )
-        piece.window_blocks = sequence.window_blocks
+        piece.window_blocks, piece.adapter = sequence.window_blocks, request.adapter
         self._step[sequence] = piece
         self._step_prefills = True
         return stop - start

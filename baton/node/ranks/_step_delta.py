@@ -19,6 +19,7 @@ class Step(NamedTuple):
     # With windowed layers, for each slice: how much of the last step's table of those stands, and what follows.
     window_blocks: list[tuple[int, list[int]]]
     states: list[tuple[int | None, int]]  # With recurrent layers, for each slice: the slots that it reads and writes.
+    adapters: dict[int, str]  # By the index of each slice that has one.
 
 
 class StepWriter:
@@ -28,7 +29,7 @@ class StepWriter:
         self._window_tables: list[tuple[list[int], int]] = []  # The last step's, and their lengths. They only grow.
 
     def write(self, slices: Sequence[Slice]) -> Step:
-        last, self._last, step = self._last, {}, Step([], [], [])
+        last, self._last, step = self._last, {}, Step([], [], [], {})
         tables, self._window_tables = self._window_tables, []
         for index, piece in enumerate(slices):
             earlier, known = last.pop(id(piece.blocks), (-1, []))
@@ -46,6 +47,8 @@ class StepWriter:
                 self._window_tables.append((table, len(table)))
             if piece.state_to is not None:
                 step.states.append((piece.state_from, piece.state_to))
+            if piece.adapter:
+                step.adapters[index] = piece.adapter
         return step
 
 
@@ -69,5 +72,6 @@ class StepReader:
                 table += rest
             if step.states:
                 piece.state_from, piece.state_to = step.states[len(self._last)]
+            piece.adapter = step.adapters.get(len(self._last), "")
             self._last.append(piece)
         return self._last
