@@ -1,9 +1,30 @@
 """The full-footprint gate: a request is admitted only if everything admitted can still finish its prefill."""
 
+from collections import Counter
+
 from baton.scheduling._sequence import Sequence
 from baton.scheduling._window_pool import WindowPool
 
 _GROWTH_MARGIN_DIVISOR = 10  # Running decodes reserve a tenth more than they hold.
+
+
+class AdapterSlots:
+    """A node runs only so many LoRA adapters at once. As with blocks, a sequence has its slot from its admission on."""
+
+    def __init__(self, count: int, admitted: list[Sequence]) -> None:
+        self._count = count
+        self._users = Counter([adapter for each in admitted if (adapter := each.request.adapter)])
+
+    def has_place(self, sequence: Sequence) -> bool:
+        adapter = sequence.request.adapter
+        return not adapter or adapter in self._users or len(self._users) < self._count
+
+    def take(self, sequence: Sequence) -> None:
+        if adapter := sequence.request.adapter:
+            self._users[adapter] += 1
+
+    def relieve(self, victims: list[Sequence]) -> None:
+        self._users -= Counter([each.request.adapter for each in victims])
 
 
 class Gate:
@@ -13,11 +34,12 @@ class Gate:
         self._block_size = block_size
         self._blocks_left = blocks_left
         self._slots_left = slots_left
+        self.adapters: AdapterSlots | None = None
         self._margin = -(-decode_blocks // _GROWTH_MARGIN_DIVISOR)
 
     def has_place(self, sequence: Sequence) -> bool:
         """Whether it would fit if it shared all of its blocks."""
-        return self._slots_left > 0
+        return self._slots_left > 0 and (not self.adapters or self.adapters.has_place(sequence))
 
     def has_room(self, blocks: int, window_blocks: int, *, is_new: bool) -> bool:
         """For so many more blocks of a sequence that moves here. A new one also needs a slot, and room to grow."""
@@ -33,6 +55,8 @@ class Gate:
     def relieve(self, victims: list[Sequence]) -> None:
         """Suppose that admitted sequences were gone. This is the most to be gained, as others may hold their blocks."""
         self._slots_left += len(victims)
+        if self.adapters:
+            self.adapters.relieve(victims)
         self._blocks_left += len(set[int]().union(*(victim.blocks for victim in victims)))
         self._blocks_left += sum([max(0, each.footprint(self._block_size) - len(each.blocks)) for each in victims])
 
@@ -41,6 +65,8 @@ class Gate:
         if not self.has_place(sequence) or self.shortfall(sequence) > shared:
             return False
         self._slots_left -= 1
+        if self.adapters:
+            self.adapters.take(sequence)
         self._blocks_left -= sequence.footprint(self._block_size) - shared
         return True
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from baton.scheduling._block_hash import prompt_hashes
 from baton.scheduling._block_pool import BlockPool
-from baton.scheduling._gate import Gate, WindowGate
+from baton.scheduling._gate import AdapterSlots, Gate, WindowGate
 from baton.scheduling._levels import Level, Levels
 from baton.scheduling._prefix_cache import PrefixCache
 from baton.scheduling._queue import ArrivalQueue
@@ -96,7 +96,10 @@ class Ledger:
         promised = sum([max(0, sequence.footprint(size) - len(sequence.blocks)) for sequence in others])
         slots_left = self._config.max_num_seqs - self._running()
         counts = size, self.pool.free - promised, slots_left, len(self._decode_holders)
-        return WindowGate(self.windows, others, *counts) if self.windows else Gate(*counts)
+        gate = WindowGate(self.windows, others, *counts) if self.windows else Gate(*counts)
+        if self._config.max_loras:
+            gate.adapters = AdapterSlots(self._config.max_loras, self._admitted())
+        return gate
 
     def may_admit(self, gate: Gate, sequence: Sequence) -> bool:
         """A cheap test, which only a collision of hashes, a prompt to be scored or a lost window can pass in vain."""
