@@ -5,6 +5,7 @@ running, it calls `start_step`, starts the slices that it gets, does the work, a
 `start_step`, it runs the passes of the `drafter`, if there is one.
 """
 
+from collections.abc import Callable
 from itertools import count
 
 from baton.core import AttemptId, Guide, KVShape, Role, Sample, Slice, never_fits
@@ -38,6 +39,7 @@ class NodeCore:
         self.drafter = drafter_for(self.scheduler)
         self.attempts: dict[AttemptId, Attempt] = {}
         self.endpoints = [Endpoint("", range(shape.heads))]
+        self.has_adapter: Callable[[str], bool] = lambda digest: True  # Whether its host has one.
         self.draining = False
         self.moves_away = False  # It drains, and does not wait for its sequences to end.
         self.stalled = False  # Another rank has fallen silent.
@@ -161,6 +163,11 @@ class NodeCore:
         if attempt.kv_tokens > (capacity := self.scheduler.config.capacity):
             reason = never_fits(attempt.kv_tokens, capacity, self.role)
             self._reports.failure(attempt_id, pb.Failure.RESOURCE_EXHAUSTED, reason)
+            return
+        if (adapter := dispatch.request.adapter) and not self.has_adapter(adapter):
+            self._reports.failure(
+                attempt_id, pb.Failure.ADAPTER_MISSING, f"a {self.role} node's host lacks its adapter"
+            )
             return
         self.attempts[attempt_id] = attempt
         for sequence in attempt.sequences:

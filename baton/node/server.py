@@ -12,8 +12,10 @@ from typing import Any, assert_never
 
 import msgspec
 
-from baton.cluster import Network, Registration, Registry
+from baton.cluster import Network, Registration, Registry, serve_adapters
 from baton.core import AttemptId, BatonError, Guide, KVShape, Role, Shard, StepRunner
+from baton.models import AdapterStore
+from baton.node._adapters import keep_adapters_in_use
 from baton.node._attempt import MakeGuide
 from baton.node._core import NodeCore
 from baton.node._reports import SendReply
@@ -49,6 +51,7 @@ class NodeIdentity:
     network: Network = field(default_factory=Network)
     shard: Shard = field(default_factory=Shard)
     kv_transport: KvTransport = "grpc"
+    adapters: AdapterStore | None = None  # Its host's, under --enable-lora.
     other_config: SchedulerConfig | None = None  # What a node of the other role would have here, if it can switch.
 
 
@@ -114,6 +117,10 @@ class Node:
         self._guides = engine.guides
         pb_grpc.add_NodeServicer_to_server(self._streams, self._server)
         self._serve_transfers()
+        if identity.adapters:
+            self.core.has_adapter = identity.adapters.keep
+            serve_adapters(self._server, identity.adapters, identity.network)
+            self.tasks.spawn(keep_adapters_in_use(self.core, identity.adapters))
         await self._server.start()
         self.tasks.spawn(self._run_steps(engine, draft_model))
         self.tasks.spawn(self._beat())
