@@ -37,6 +37,7 @@ MAX_RETRIES = 3  # So that a request that crashes nodes cannot take the cluster 
 MAX_MOVES = 3  # Off silent nodes. So that it cannot freeze them all, nor chase around a machine that is only busy.
 _ONE_MOVE_S = 3 * HEARTBEAT_S  # Nodes that froze together are found silent within this time, one after another.
 FIRST_BACKOFF_S = 0.25
+_COPY_BACKOFF_S = 2.0
 PATIENCE_S = 30.0  # How long a request waits for a decode node while none is even on its way.
 
 _PHASES: dict[int, Phase] = {pb.Progress.QUEUE: "queue", pb.Progress.GRANT: "grant", pb.Progress.PREFILL: "prefill"}
@@ -344,6 +345,9 @@ class ControllerCore:
             self.fail(
                 state.id, RequestError(f"The schema in {param} cannot be enforced: {failure.reason}.", param=param)
             )
+        elif failure.code == pb.Failure.ADAPTER_MISSING:  # Its host was away when it was loaded, and is copying it.
+            self.router.backoff.failed(attempt.nodes, now)
+            self._retry(state, attempt, failure.reason, now, _COPY_BACKOFF_S * 2**state.retries)
         elif not attempt.decoding:  # Otherwise only the acknowledgement was lost.
             self.router.backoff.failed(attempt.nodes, now)
             cause = f"its KV transfer from {attempt.prefill} to {attempt.decode} failed: {failure.reason}"
