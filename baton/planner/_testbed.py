@@ -28,7 +28,12 @@ class Testbed:
 
     @classmethod
     def calculate(
-        cls, gpu: Gpu, name: str | None = None, spec: ModelSpec | None = None, kv_dtype: KVDtype = "auto", quantization: str | None = None
+        cls,
+        gpu: Gpu,
+        name: str | None = None,
+        spec: ModelSpec | None = None,
+        kv_dtype: KVDtype = "auto",
+        quantization: str | None = None,
     ) -> Self:
         spec = spec or ModelSpec.read_config(Path(__file__).with_name("assumed_model.json"))
         spec = spec.quantised_as(quantization)
