@@ -14,6 +14,7 @@ from benchmarks import (
     failures,
     footprint,
     harness,
+    kv_dtypes,
     link,
     link_grid,
     observing,
@@ -31,6 +32,7 @@ from benchmarks import (
 _NAMES = [
     "decisions",
     "steps",
+    "kv-dtypes",
     "gpu-host",
     "serving",
     "footprint",
@@ -75,6 +77,8 @@ def bench(names: tuple[str, ...], peers: tuple[str, ...], rounds: int, flags: st
             match name:
                 case "decisions":
                     decisions.run()
+                case "kv-dtypes":
+                    kv_dtypes.run()
                 case "steps":
                     steps.run()
                 case "gpu-host":  # In a process of its own, since it gives Triton a driver that is not there.

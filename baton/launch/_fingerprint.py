@@ -11,7 +11,9 @@ import xxhash
 from baton.core import StartupError
 from baton.launch._cache_folder import cache_folder
 from baton.models import weight_files
+from baton.models.quantisation import ROUNDINGS
 from baton.protocol import Fingerprint
+from baton.settings import Settings
 
 # A template is in one of these, and so are the special tokens that it writes.
 _TEMPLATE_FILES = (
@@ -57,6 +59,12 @@ def fingerprint(folder: Path, dtype: str, dummy_seed: int | None, *, reads_weigh
         generation_config=_digest([folder / "generation_config.json"]),
         config=_digest([folder / "config.json"]),
     )
+
+
+def precision(dtype: str, settings: Settings) -> str:
+    """For a fingerprint's `dtype`: all that makes the same files give other KV."""
+    weights = f", {settings.quantization} weights" * (settings.quantization in ROUNDINGS)
+    return dtype + weights + f", {settings.kv_cache_dtype} KV" * (settings.kv_cache_dtype != "auto")
 
 
 def template_digest(folder: Path) -> str:

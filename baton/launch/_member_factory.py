@@ -14,7 +14,7 @@ from msgspec import structs
 from baton.cluster import Network, Registry
 from baton.core import Role, Shard, StartupError, StepRunner
 from baton.launch._draft import DraftModel, blaming_draft
-from baton.launch._fingerprint import Stamps, fingerprint, template_digest
+from baton.launch._fingerprint import Stamps, fingerprint, precision, template_digest
 from baton.launch._join_config import JoinConfig
 from baton.launch.planning import Placement, Plan
 from baton.models import ModelSpec
@@ -91,6 +91,7 @@ class MemberFactory:
         """`index` is the node's, among those of its role."""
         shard = replace(shard, timeout_s=self.settings.step_timeout)
         kv_shape = replace(self.spec.kv_shape(self.plan.dtype), window=place.config.window)
+        kv_shape = replace(kv_shape, kv_dtype=self.settings.kv_cache_dtype)
         own, stamps = self._check_files()
         maker = cache(partial(self._claim_thread, place, shard))  # Once, for the model and its draft model.
         load_engine = partial(self._load_engine, place, shard, stamps, maker)
@@ -140,7 +141,8 @@ class MemberFactory:
         """Of the files as they are now. Other weights are refused, since they would mix with those already packed."""
         seed, hosts = self.settings.dummy_seed, self.own_fingerprint or self.join_config.fingerprint
         stamps = Stamps.of(self.folder, reads_weights=seed is None)
-        own = fingerprint(self.folder, self.plan.dtype, seed, reads_weights=stamps != self.stamps)
+        dtype = precision(self.plan.dtype, self.settings)
+        own = fingerprint(self.folder, dtype, seed, reads_weights=stamps != self.stamps)
         own = structs.replace(own, weights=own.weights or hosts.weights)
         if changed := [field for field in hosts.differences(own) if field in ("weights", "config")]:
             raise StartupError(
@@ -157,6 +159,7 @@ class MemberFactory:
             max_model_len=self.plan.max_model_len,
             # Without chunks, a whole prompt runs at once.
             budget=config.budget if config.chunk_size else config.budget + self.plan.max_model_len,
+            quantization=self.settings.quantization,
             shard=shard,
             profile=self.settings.profile_steps,
             arena=self._arena(f"weights-{shard.rank}-of-{shard.size}", stamps),
@@ -191,6 +194,7 @@ class MemberFactory:
         return partial(
             Engine,
             dtype=self.plan.dtype,
+            kv_dtype=self.settings.kv_cache_dtype,
             device=own.device,
             kernel=self.plan.kernel,
             block_size=config.block_size,

@@ -9,7 +9,7 @@ import pytest
 from baton.cluster import Etcd, Network, Registry, free_ports
 from baton.core import Shard, StartupError
 from baton.launch import _fingerprint
-from baton.launch._fingerprint import Stamps, fingerprint
+from baton.launch._fingerprint import Stamps, fingerprint, precision
 from baton.launch._join_config import JoinConfig
 from baton.launch._member_factory import MemberFactory
 from baton.launch.host._announce import inspect_machine
@@ -28,6 +28,12 @@ def test_one_changed_bit_is_named_and_a_copy_elsewhere_is_not(tiny_model, tmp_pa
     content[len(content) // 2] ^= 1
     (copy / name).write_bytes(content)
     assert fingerprint(copy, "float32", None).differences(original) == [field]
+
+
+def test_nodes_that_round_their_weights_or_their_kv_otherwise_never_agree():
+    choices = [{}, *({"kv_cache_dtype": each} for each in ("int8", "fp8")), {"quantization": "int8"}]
+    assert len({precision("float32", Settings(**each)) for each in choices}) == len(choices)
+    assert precision("float32", Settings(quantization="awq")) == "float32"  # That only names the checkpoint's own.
 
 
 def test_a_large_file_is_hashed_again_only_once_it_has_changed(tiny_model, tmp_path, monkeypatch, caplog):

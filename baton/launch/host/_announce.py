@@ -2,8 +2,8 @@
 
 import logging
 
-from baton.core import StartupError
 from baton.launch._address import is_loopback
+from baton.launch._fingerprint import precision
 from baton.launch.planning import Machine, ShapedPlan, short_pool_warnings
 from baton.settings import Settings
 
@@ -21,9 +21,8 @@ def inspect_machine(settings: Settings) -> Machine:
 def announce(shaped: ShapedPlan, address: str) -> None:
     settings, plan, note = shaped
     roles = plan.roles
-    if settings.kv_cache_dtype != "auto":
-        raise StartupError("--kv-cache-dtype is only simulated so far. Drop it.")
-    _log.info("Starting %s in %s%s", settings.model, plan.dtype, f", on the {plan.kernel} kernel" * bool(roles))
+    dtype = precision(plan.dtype, settings)
+    _log.info("Starting %s in %s%s", settings.model, dtype, f", on the {plan.kernel} kernel" * bool(roles))
     for role, place in plan.first:
         node = f"a {role} node" + f" of {len(place.ranks)} ranks" * (len(place.ranks) > 1)
         devices = " ".join(dict.fromkeys(rank.device for rank in place.ranks))

@@ -16,7 +16,7 @@ from baton.launch._address import check_ports, checked_address, ip_of, is_loopba
 from baton.launch._background import in_background
 from baton.launch._download import find_model, spec_at_hand
 from baton.launch._draft import DraftModel, draft_spec_at_hand, vet_with_draft, with_draft_folder
-from baton.launch._fingerprint import Stamps, fingerprint
+from baton.launch._fingerprint import Stamps, fingerprint, precision
 from baton.launch._join_config import JoinConfig
 from baton.launch._member_factory import MemberFactory
 from baton.launch._scratch import scratch_folder
@@ -75,7 +75,7 @@ def run_head(
     settings = settings.model_copy(update=decided)
     commit = None if is_folder else folder.name
     stamps = Stamps.of(folder, reads_weights=needs_weights)
-    own = fingerprint(folder, plan.dtype, settings.dummy_seed, reads_weights=needs_weights)
+    own = fingerprint(folder, precision(plan.dtype, settings), settings.dummy_seed, reads_weights=needs_weights)
     if commit and not own.weights:
         own = structs.replace(own, commit=commit)
     with scratch_folder(signals) as scratch:

@@ -24,7 +24,7 @@ from baton.launch._address import address_toward, check_ports, checked_address, 
 from baton.launch._background import in_background
 from baton.launch._download import find_model
 from baton.launch._draft import DraftModel, vet_with_draft
-from baton.launch._fingerprint import Stamps, fingerprint
+from baton.launch._fingerprint import Stamps, fingerprint, precision
 from baton.launch._join_config import JoinConfig
 from baton.launch._member_factory import MemberFactory
 from baton.launch._scratch import scratch_folder
@@ -147,7 +147,8 @@ def _find_model(join_config: JoinConfig, settings: Settings, machine: Machine) -
     draft = DraftModel.find(settings, needs_weights=needs_weights, model=folder) if has_nodes else None
     shaped = planned(spec, draft=draft and draft.spec)
     stamps = Stamps.of(folder, reads_weights=needs_weights)
-    found = fingerprint(folder, shaped.plan.dtype, settings.dummy_seed, reads_weights=needs_weights)
+    dtype = precision(shaped.plan.dtype, settings)
+    found = fingerprint(folder, dtype, settings.dummy_seed, reads_weights=needs_weights)
     own_fingerprint = _compare(found, join_config.fingerprint, folder, has_controllers=bool(settings.controllers))
     return _Model(folder, spec, draft, shaped, stamps, own_fingerprint)
 
