@@ -21,11 +21,19 @@ class NoAnswer(BatonError):
 
 
 async def call_admin(
-    network: Network, address: str, method: str, request: Message, stub: Any = admin_pb2_grpc.AdminStub
+    network: Network,
+    address: str,
+    method: str,
+    request: Message,
+    stub: Any = admin_pb2_grpc.AdminStub,
+    *,
+    waits: bool = False,
 ) -> Any:
+    """A call that `waits` for a node takes as long as that does."""
+    timeout_s = None if waits else _TIMEOUT_S
     async with network.open_channel(address) as channel:
         try:
-            return await getattr(stub(channel), method)(request, metadata=network.metadata, timeout=_TIMEOUT_S)
+            return await getattr(stub(channel), method)(request, metadata=network.metadata, timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
             raise _explain(error, address, network) from error
 

@@ -29,6 +29,9 @@ class Rollout:
         turn = next((each for each in records if isinstance(each, Turn)), None)
         self.open_turn = turn if turn and not self.is_over(turn) else None
 
+    def host_of(self, member: str) -> str | None:
+        return self._host_of.get(member)
+
     def is_over(self, turn: Turn) -> bool:
         """A host comes back with another id, and a pod with another address too. So any like host that has started
         since will do: it shows just as well that the head's settings can start."""

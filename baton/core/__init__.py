@@ -3,7 +3,7 @@
 from baton.core._errors import BatonError, RequestError, RestartNeeded, StartupError, too_long
 from baton.core._graph_rule import GraphRule, power_of_two
 from baton.core._request import AttemptId, FinishReason, Request, never_fits
-from baton.core._roles import KINDS, ROLES, Kind, Role, member_id
+from baton.core._roles import KINDS, ROLES, Kind, Role, member_id, other_role, why_sizes_bar_a_switch
 from baton.core._state import StateShape, StateStore
 from baton.core._step import (
     DeviceBytes,
@@ -58,6 +58,8 @@ __all__ = [
     "Window",
     "member_id",
     "never_fits",
+    "other_role",
     "power_of_two",
     "too_long",
+    "why_sizes_bar_a_switch",
 ]

@@ -3,6 +3,6 @@
 from baton.node._attempt import MakeGuide
 from baton.node._core import NodeCore
 from baton.node._reports import SendReply
-from baton.node._roles import other_role, switched_config, why_sizes_bar_a_switch
+from baton.node._roles import switched_config
 
-__all__ = ["MakeGuide", "NodeCore", "SendReply", "other_role", "switched_config", "why_sizes_bar_a_switch"]
+__all__ = ["MakeGuide", "NodeCore", "SendReply", "switched_config"]

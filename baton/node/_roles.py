@@ -2,12 +2,7 @@
 
 from dataclasses import replace
 
-from baton.core import Role
 from baton.settings import SchedulerConfig
-
-
-def other_role(role: Role) -> Role:
-    return "decode" if role == "prefill" else "prefill"
 
 
 def switched_config(built: SchedulerConfig, wanted: SchedulerConfig) -> SchedulerConfig:
@@ -29,14 +24,4 @@ def switched_config(built: SchedulerConfig, wanted: SchedulerConfig) -> Schedule
         chunk_size=min(budget, *chunks) if chunks else None,
         graph_tokens=min(budget, wanted.graph_tokens),
         speculation=None if lacks_model else wanted.speculation,
-    )
-
-
-def why_sizes_bar_a_switch(prefill_size: int, decode_size: int) -> str:
-    """Empty if they do not."""
-    if prefill_size == decode_size:
-        return ""
-    return (
-        f"on its host, prefill nodes have a --tensor-parallel-size of {prefill_size}, and decode nodes of "
-        f"{decode_size}. Use `baton admin scale`"
     )

@@ -13,13 +13,13 @@ from typing import Any, assert_never
 import msgspec
 
 from baton.cluster import Network, Registration, Registry, serve_adapters
-from baton.core import AttemptId, BatonError, Guide, KVShape, Role, Shard, StepRunner
+from baton.core import AttemptId, BatonError, Guide, KVShape, Role, Shard, StepRunner, other_role
 from baton.models import AdapterStore
 from baton.node._adapters import keep_adapters_in_use
 from baton.node._attempt import MakeGuide
 from baton.node._core import NodeCore
 from baton.node._reports import SendReply
-from baton.node._roles import other_role, switched_config
+from baton.node._roles import switched_config
 from baton.node._streams import ControllerStreams
 from baton.node.ranks import FollowerNews, Followers, LaneBroke, Rank, Received
 from baton.protocol import HEARTBEAT_S, Fingerprint, NodeRecord, Restart, transfer_pb2

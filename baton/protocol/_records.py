@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 import msgspec
 
-from baton.core import ROLES, Role, member_id
+from baton.core import ROLES, Role, member_id, other_role, why_sizes_bar_a_switch
 
 # Raise this when a private proto or the frame layout changes in a way that an older member would misread.
 PROTOCOL_VERSION = 5
@@ -97,12 +97,20 @@ class HostRecord(msgspec.Struct, frozen=True, kw_only=True):
     widths: tuple[int, ...] = (1, 1)  # The slots that a node of each role takes, or 0 where the host can run none.
     fingerprint: Fingerprint | None = None  # Its nodes', where the head has read no weights.
     scaled_at_s: float = 0.0  # When an operator last set the counts, in seconds since 1970.
+    sizes: tuple[int, ...] = (1, 1)  # The ranks of a node of each role.
+    switching: tuple[str, ...] = ()  # Incarnations of nodes that an operator has switched. The counts allow for them.
 
     def count(self, role: Role) -> int:
         return self.prefill if role == "prefill" else self.decode
 
     def width(self, role: Role) -> int:
         return self.widths[ROLES.index(role)]
+
+    def why_none_switches(self, role: Role) -> str:
+        """Empty if its nodes of that role can take the other in place."""
+        other = other_role(role)
+        no_room = "" if self.width(other) else f"its host has too little memory for a {other} node"
+        return why_sizes_bar_a_switch(*self.sizes) or no_room
 
 
 class Adapter(msgspec.Struct, frozen=True):

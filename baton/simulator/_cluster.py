@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 
-from baton.core import ROLES, RequestError, Role, StepRunner, Window, member_id
-from baton.node import switched_config, why_sizes_bar_a_switch
+from baton.core import ROLES, RequestError, Role, StepRunner, Window, member_id, why_sizes_bar_a_switch
+from baton.node import switched_config
 from baton.protocol import HEARTBEAT_S, Fingerprint, NodeRecord
 from baton.settings import SchedulerConfig, SchedulingSettings
 from baton.simulator._blank_engine import BlankEngine

@@ -8,8 +8,7 @@ from typing import Protocol
 
 import msgspec
 
-from baton.core import ROLES, BatonError, Role, member_id
-from baton.node import other_role
+from baton.core import ROLES, BatonError, Role, member_id, other_role
 from baton.protocol import NodeRecord
 from baton.simulator._clock import Clock
 from baton.simulator._node import SimulatedNode

@@ -2,12 +2,15 @@
 
 import msgspec
 
-from baton.core import ROLES, BatonError, Role
+from baton.core import ROLES, BatonError, Role, other_role
 from baton.protocol import HostRecord
 
 
 def spread(hosts: list[HostRecord], wanted: dict[Role, int]) -> list[HostRecord]:
-    """A node leaves the host that is most crowded, and joins the one that would be least so."""
+    """Where one role gains and the other loses, both happen on one host, which then switches a node.
+
+    Any other node leaves the host that is most crowded, and joins the one that would be least so.
+    """
     counts = {host: {role: host.count(role) for role in ROLES} for host in hosts}
     change = {role: count - sum(host.count(role) for host in hosts) for role, count in wanted.items()}
 
@@ -15,9 +18,15 @@ def spread(hosts: list[HostRecord], wanted: dict[Role, int]) -> list[HostRecord]
         return sum((count + (role == further)) * host.width(role) for role, count in counts[host].items())
 
     total = sum(host.count(role) for host in hosts for role in ROLES) + sum(change.values())
+    for role, other in zip(change, map(other_role, change), strict=True):
+        able = [host for host in hosts if not host.why_none_switches(role)]
+        while change[role] < 0 < change.get(other, 0) and (holders := [host for host in able if counts[host][role]]):
+            own = counts[max(holders, key=lambda host: counts[host][role])]
+            own[role], own[other] = own[role] - 1, own[other] + 1
+            change[role], change[other] = change[role] + 1, change[other] - 1
     for role in change:
         for _ in range(-change[role]):
-            holders = (host for host in hosts if counts[host][role])
+            holders = [host for host in hosts if counts[host][role]]
             counts[max(holders, key=lambda host: slots(host) / host.devices)][role] -= 1
     # Wide nodes first, or narrow ones could leave a gap on every host.
     for role in sorted(change, key=lambda role: -max((host.width(role) for host in hosts), default=0)):

@@ -8,7 +8,7 @@ from baton.launch.supervision._lifeline import Lifelines, open_host_memory, repo
 
 
 def test_a_member_reports_with_no_access_to_its_hosts_folder():
-    ticket, arrival = Lifelines(None).expect("decode-0", None)
+    ticket, arrival = Lifelines(None).expect(lambda: "decode-0", None)
     connection, log, _ = report_to_host(ticket)
     os.close(log)
     assert ticket.address.startswith("\0")
@@ -29,7 +29,7 @@ def test_members_with_the_key_get_the_same_memory_for_a_name_and_it_outlives_the
 
 @pytest.mark.parametrize("greeting", [b"wrong 1", b"x" * 1000, pickle.dumps(("key", 1))], ids=["key", "size", "form"])
 def test_a_process_without_the_key_is_turned_away(greeting):
-    ticket, arrival = Lifelines(None).expect("decode-0", None)
+    ticket, arrival = Lifelines(None).expect(lambda: "decode-0", None)
     with Client(ticket.address, "AF_UNIX") as connection:
         connection.send_bytes(greeting)
         with pytest.raises((EOFError, ConnectionError)):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton.node import other_role
+from baton.core import other_role
 from tests.client import until
 from tests.rank_rig import RankRig
 from tests.rig import Rig, prompt, reference

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 from itertools import count
 from typing import Self
@@ -29,6 +30,8 @@ class HostRegistration:
         self._lease_id = 0
         self._lock = asyncio.Lock()
         self._tasks = Tasks()
+        self._is_rewritten = asyncio.Event()
+        self._has_news = threading.Event()
         self._is_admitted = False
         self._rival: HostRecord | None = None  # An older host with other weights.
         self._patient_until_s = time.monotonic() + LEASE_TTL_S + 2  # The record of a killed host lasts this long.
@@ -39,6 +42,11 @@ class HostRegistration:
 
     def __exit__(self, *_: object) -> None:
         in_background(self._tasks.cancel()).result()
+
+    def wait(self, timeout_s: float) -> None:
+        """Return early if `record` changes."""
+        self._has_news.wait(timeout_s)
+        self._has_news.clear()
 
     def holds(self, member: str) -> bool:
         """Another host can have taken an id while this one was cut off."""
@@ -66,12 +74,25 @@ class HostRegistration:
     async def _start(self) -> None:
         trouble = Trouble(self._registry.etcd, "This host", "keep its lease")
         self._tasks.spawn(self._registry.hold_lease(self._tend, trouble))
+        self._tasks.spawn(self._follow())
+
+    async def _follow(self) -> None:
+        """This only hastens the next look at the record, which also reports any trouble."""
+        while True:
+            with contextlib.suppress(*ETCD_ERRORS):
+                async with self._registry.etcd.connect() as client:
+                    async for _ in client.follow(self._registry.key(HostRecord, self.record.id), revision=0):
+                        self._is_rewritten.set()
+            await asyncio.sleep(_POLL_S)
 
     async def _tend(self, client: aetcd.Client, lease_id: int) -> None:
         async with self._lock:
             self._client = None
+            self._is_rewritten.clear()
             stored = await self._registry.get_host(client, self.record.id)
-            self.record = stored or self.record
+            if stored and stored != self.record:
+                self.record = stored
+                self._has_news.set()
             if not stored or lease_id != self._lease_id:
                 self._held = frozenset([each for each in self._held if await self._take(client, lease_id, each)])
                 await client.put(*self._registry.encode(self.record), lease=lease_id)
@@ -79,7 +100,9 @@ class HostRegistration:
                 self._rival = await self._find_rival(client)
                 self._is_admitted = self._rival is None
             self._client, self._lease_id = client if self._is_admitted else None, lease_id
-        await asyncio.sleep(_POLL_S)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_S):
+                await self._is_rewritten.wait()
 
     async def _find_rival(self, client: aetcd.Client) -> HostRecord | None:
         """A host looks only after it has written its own record, so of two that come at once, one sees the other."""

@@ -74,6 +74,7 @@ def run_host(
         devices=plan.devices,
         max_nodes=len(plan.slots),
         widths=tuple(plan.widths.get(role, 0) for role in ROLES),
+        sizes=tuple(map(settings.size, ROLES)),
         fingerprint=factory.own_fingerprint,
     )
     admins = [host_port(address, settings.ports(index)[1]) for index in range(settings.controllers)]
@@ -98,7 +99,7 @@ def run_host(
                     in_background(rollout.update(state="serving"))
                     on_ready()
                     while goes_on():
-                        time.sleep(_POLL_S)
+                        registration.wait(_POLL_S)
                         reconciler.poll()
                         ray.trim_logs()
             except RestartNeeded as error:

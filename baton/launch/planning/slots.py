@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from baton.core import Role
+from baton.core import Role, other_role
 from baton.settings import KvTransport, SchedulerConfig
 
 
@@ -56,6 +56,16 @@ class Plan:
             return None
         emptiest = sorted(free.values(), key=lambda indexes: (-len(indexes), indexes))
         chosen = sorted(indexes[0] for indexes in emptiest[: self.widths[role]])
+        return self._on(role, chosen)
+
+    def switched(self, role: Role, slots: Collection[int]) -> Placement | None:
+        """The place of a node once it has left `role`, or None if a node of the other role needs other ranks."""
+        if self.widths.get(other_role(role)) != self.widths[role]:
+            return None
+        now, then = (self._on(each, sorted(slots)) for each in (role, other_role(role)))
+        return then if len(now.ranks) == len(then.ranks) else None
+
+    def _on(self, role: Role, chosen: list[int]) -> Placement:
         ranks = [rank for index in chosen for rank in self.slots[index].ranks[role]]
         return Placement(frozenset(chosen), self.slots[chosen[0]].configs[role], ranks)
 

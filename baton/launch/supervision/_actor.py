@@ -23,6 +23,7 @@ from baton.tasks import Tasks
 
 if TYPE_CHECKING:
     from baton.api import ApiServer
+    from baton.node.server import Node
 
 _LOOP_TIMEOUT_S = 20
 _REPORT_S = 0.5
@@ -113,7 +114,8 @@ class MemberActor:
             while True:
                 host.send(now := self._check())
                 if host.poll(_REPORT_S if now.phase == "running" and not now.is_leaving else _EAGER_REPORT_S):
-                    self._obey(Order(host.recv_bytes()))
+                    order, _, argument = host.recv_bytes().partition(b":")
+                    self._obey(Order(order), argument)
         time.sleep(_ORPHAN_S)
         os._exit(0)
 
@@ -123,10 +125,16 @@ class MemberActor:
                 asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop).result(_LOOP_TIMEOUT_S)
             except TimeoutError:
                 return self._runner.liveness._replace(phase="failed", reason="its event loop hung")
-        return self._runner.liveness._replace(is_draining=bool(self._runner.member and self._runner.member.is_draining))
+        member = self._runner.member
+        return self._runner.liveness._replace(
+            is_draining=bool(member and member.is_draining), incarnation=getattr(member, "incarnation", "")
+        )
 
-    def _obey(self, order: Order) -> None:
+    def _obey(self, order: Order, argument: bytes = b"") -> None:
         if order is Order.LEAVE:
             self._loop.call_soon_threadsafe(self._runner.leave.set)
+        elif order is Order.SWITCH:
+            node = cast("Node", self._runner.member)
+            self._loop.call_soon_threadsafe(node.tasks.spawn, node.switch(int(argument)))
         else:
             asyncio.run_coroutine_threadsafe(cast("ApiServer", self._runner.member).give_way(), self._loop)

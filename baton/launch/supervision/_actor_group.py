@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from baton.core import Kind, Shard, StartupError, member_id
+from baton.core import Kind, Role, Shard, StartupError, member_id
 from baton.launch._ray import Ray
 from baton.launch._scratch import is_full
 from baton.launch.supervision._actor import Member
@@ -41,6 +41,13 @@ class Site(NamedTuple):
     lifelines: Lifelines
 
 
+class Former(NamedTuple):
+    """What a node was when it was told to switch roles."""
+
+    name: str
+    incarnation: str
+
+
 class _Incarnation(NamedTuple):
     actors: Actors
     workers: list[Worker]
@@ -51,6 +58,7 @@ class ActorGroup:
         self.kind, self.index, self.spec = kind, index, spec
         self.name = member_id(kind, index)
         self.is_retiring = False
+        self.former: Former | None = None  # Until a switch has ended.
         self.no_shows = 0  # The starts in a row for which Ray gave no process, though there was room on the disk.
         self._site = site
         self._current: _Incarnation | None = None  # None while it waits after a failure.
@@ -97,6 +105,13 @@ class ActorGroup:
         if self._current:
             self._current.workers[0].order(Order.LEAVE)
 
+    def switch(self, role: Role, index: int, spec: MemberSpec) -> None:
+        """From now on it counts as a node of that role, and restarts as one."""
+        assert self._current, "only a running node switches"
+        self.former = Former(self.name, self.liveness.incarnation)
+        self.kind, self.index, self.spec, self.name = role, index, spec, member_id(role, index)
+        self._current.workers[0].order(Order.SWITCH, index)
+
     def is_serving(self) -> bool:
         return any(each.workers[0].listen().phase == "running" for each in self._incarnations())
 
@@ -139,7 +154,7 @@ class ActorGroup:
         actors = Actors(f"{site.cluster_name}-{self.name}-{secrets.token_hex(4)}", site.scratch)
         ranks, workers = [], []
         for rank in range(size):
-            ticket, arrival = site.lifelines.expect(self.name + f" rank {rank}" * (size > 1), self._listening)
+            ticket, arrival = site.lifelines.expect(partial(self._log_name, rank), self._listening)
             shard = Shard(rank, size, str(actors.folder / "meeting")) if size > 1 else Shard()
             ranks.append((ticket, partial(self.spec.build, self._restart, shard)))
             workers.append(Worker(arrival))
@@ -150,6 +165,9 @@ class ActorGroup:
 
         site.ray.ask(partial(actors.start, ranks, failed))
         self._current, self._running_since_s = _Incarnation(actors, workers), 0.0
+
+    def _log_name(self, rank: int) -> str:
+        return self.name + f" rank {rank}" * (self.spec.size > 1)
 
     def _end(self, incarnation: _Incarnation, ended: Liveness) -> None:
         for worker in incarnation.workers:

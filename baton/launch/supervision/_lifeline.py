@@ -11,6 +11,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from enum import Enum
 from multiprocessing.connection import Client, Connection, Listener
@@ -28,6 +29,7 @@ _GREETING_BYTES, _GREETING_S = 256, 120
 class Order(Enum):
     LEAVE = b"leave"
     GIVE_WAY = b"give way"  # To a controller that drains while its successor starts.
+    SWITCH = b"switch"  # To a node. After a colon comes its index in the other role.
 
 
 class Ticket(NamedTuple):
@@ -51,12 +53,12 @@ class Lifelines:
     def __init__(self, folder: Path | None) -> None:
         self.address = str(folder / "members") if folder else f"\0baton-{secrets.token_hex(8)}"
         self._listener = Listener(self.address, "AF_UNIX", backlog=socket.SOMAXCONN)
-        self._expected: dict[str, tuple[str, socket.socket | None, Future[Arrival]]] = {}
+        self._expected: dict[str, tuple[Callable[[], str], socket.socket | None, Future[Arrival]]] = {}
         self.memory_ticket = Ticket(self.address, secrets.token_hex(16))
         self._memory = HostMemory()
         threading.Thread(target=self._accept, name="lifelines", daemon=True).start()
 
-    def expect(self, log_name: str, listening: socket.socket | None) -> tuple[Ticket, Future[Arrival]]:
+    def expect(self, log_name: Callable[[], str], listening: socket.socket | None) -> tuple[Ticket, Future[Arrival]]:
         """A process that comes after the future was cancelled is turned away."""
         key, arrival = secrets.token_hex(16), Future[Arrival]()
         self._expected[key] = log_name, listening, arrival
@@ -91,7 +93,7 @@ class Lifelines:
             finally:
                 os.close(writing)
             for line in log:
-                relay(read_entry(line), member=name, pid=pid)
+                relay(read_entry(line), member=name(), pid=pid)
 
 
 def report_to_host(ticket: Ticket) -> tuple[Connection, int, socket.socket | None]:

@@ -17,6 +17,7 @@ class Liveness(NamedTuple):
     reason: str = ""
     is_draining: bool = False
     is_leaving: bool = False  # It has been told to stop, by its host or by a signal.
+    incarnation: str = ""  # Of a node that runs. It changes when the node switches roles.
 
     @property
     def has_ended(self) -> bool:

@@ -59,10 +59,10 @@ class Worker:
             return self.liveness._replace(phase="failed", reason=reason)
         return self.liveness
 
-    def order(self, order: Order) -> None:
+    def order(self, order: Order, argument: object = "") -> None:
         if arrived := self.arrived:
             with contextlib.suppress(OSError):
-                arrived.connection.send_bytes(order.value)
+                arrived.connection.send_bytes(order.value + f":{argument}".encode())
 
     def has_died(self) -> bool:
         return self._status() == psutil.STATUS_ZOMBIE
