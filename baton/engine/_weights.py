@@ -114,17 +114,19 @@ class DummyWeights:
     def __init__(self, spec: ModelSpec, seed: int) -> None:
         self._dtype = torch.bfloat16 if spec.checkpoint_dtype == "bfloat16" else torch.float32
         self._seed = seed
+        self._last = "", torch.empty(0)  # A matrix may take a piece of one tensor for each of its heads.
 
     def read(self, name: str, *shape: int, part: _Part = ()) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)[part]
         if part and isinstance(part[0], int):  # One expert of a stack, whose others need not be made.
             name, shape, part = f"{name} {part[0]}", shape[1:], part[1:]
-        _malloc_trim(0)
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
-        # Whole numbers, since torch's random floats differ with the processor. The scale gives about unit gain.
-        levels = torch.randint(-127, 128, shape, dtype=torch.int8, generator=generator)
-        return levels[part].to(self._dtype).mul_(shape[-1] ** -0.5 / 64)
+        if (self._last[0], self._last[1].shape) != (name, shape):
+            _malloc_trim(0)
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+            # Whole numbers, since torch's random floats differ with the processor.
+            self._last = name, torch.randint(-127, 128, shape, dtype=torch.int8, generator=generator)
+        return self._last[1][part].to(self._dtype).mul_(shape[-1] ** -0.5 / 64)  # About unit gain.
 
     def coded(self, name: str) -> None:
         return None

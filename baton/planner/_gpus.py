@@ -69,6 +69,7 @@ def calculate_costs(spec: ModelSpec, gpu: Gpu, link_gb_per_s: float, kv_bytes: i
         kv_heads=min(heads.kv_heads for heads in spec.head_kinds),
         experts_s=experts * _ITEM_BYTES * byte_s,
         expert_share=share,
+        state_s=2 * state.slot_bytes * byte_s if (state := spec.state_shape) else 0,
         window_tokens=window.tokens if window else 0,
         window_share=kv_share,
         window_pair_share=query_share if query_share != kv_share else 0,

@@ -31,6 +31,7 @@ class Costs:
     window_tokens: int = 0
     window_share: float = 0.0  # The share of the layers that attend to no more than `window_tokens`.
     window_pair_share: float = 0.0  # Their share of `prefill_pair_s`, if their heads make that another. 0 is the same.
+    state_s: float = 0.0  # For each sequence of a step: reading and writing its recurrent state.
     # The share of `step_s` that crowding leaves alone. Losing a borrowed core slows arithmetic more than reading.
     uncrowded_share: float = 0.0
 
@@ -42,6 +43,7 @@ class Costs:
             step_s=self.step_s / size + self.all_reduce_s * (size - 1),
             token_s=self.token_s / size + self.all_reduce_token_s * 2 * (size - 1) / size,  # Around a ring.
             experts_s=self.experts_s / size,
+            state_s=self.state_s / size,
             prefill_pair_s=self.prefill_pair_s / size,
             decode_context_s=self.decode_context_s / kv_parts,
             transfer_token_s=self.transfer_token_s / min(kv_parts, peer_size),
@@ -60,7 +62,7 @@ class Costs:
                 pairs += (new - 1) * self._seen((piece.start + piece.stop) / 2, pair_share)
         weights_s = self.step_s + self.experts_s * (1 - (1 - self.expert_share) ** tokens)  # If routing is even.
         attention_s = context * self.decode_context_s + pairs * self.prefill_pair_s
-        return weights_s + tokens * self.token_s + attention_s + draws * self.sample_s
+        return weights_s + tokens * self.token_s + attention_s + draws * self.sample_s + len(slices) * self.state_s
 
     def _seen(self, context: float, share: float) -> float:
         """By the average layer."""

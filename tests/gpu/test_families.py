@@ -4,14 +4,21 @@ import pytest
 
 from baton.core import GraphRule
 from tests.checkpoints import reference_logits
-from tests.families import ALL_FAMILIES, assert_logprobs_equal_transformers, family_checkpoint, logprobs_in_steps
+from tests.families import (
+    ALL_FAMILIES,
+    FAMILIES,
+    assert_logprobs_equal_transformers,
+    family_checkpoint,
+    logprobs_in_steps,
+)
 from tests.gpu.target import ON_GPU
 
 # Steps of 19 and 47 tokens, and then a decode beside a chunk. The interpreter is too slow for more.
 STEPS = {} if ON_GPU else {"stops": (19, 47, 48)}
 
 
-@pytest.fixture(params=ALL_FAMILIES)
+# The interpreter has a narrower recurrent model, in test_recurrence.py.
+@pytest.fixture(params=ALL_FAMILIES if ON_GPU else FAMILIES)
 def folder(request, tmp_path_factory):
     return family_checkpoint(tmp_path_factory, request.param)
 
