@@ -98,10 +98,12 @@ class MemberFactory:
         if shard.rank:
             return Follower(shard, kv_shape, self.network, load_engine, self.plan.kv_transport)
         heads = self.join_config.fingerprint
+        switched = self.plan.switched(role, place.slots)
         identity = NodeIdentity(
             role=role,
             index=index,
             config=place.config,
+            other_config=switched.config if switched else None,
             kv_shape=kv_shape,
             # A node reads no template, so it serves the controllers that have the head's.
             fingerprint=structs.replace(

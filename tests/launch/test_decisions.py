@@ -17,6 +17,7 @@ from baton.launch.supervision._decisions import (
     Remove,
     Replace,
     Retire,
+    Switch,
     check_first_start,
     reconcile,
 )
@@ -120,6 +121,38 @@ def test_a_controller_that_drains_is_followed_at_once_unless_it_was_retired_but_
     assert decided(replace(controller, is_retiring=True), controller=1) == []
 
 
+def switched(state):
+    """A switch is shown as its node's slot and its new role. Other actions are shown as their kind."""
+    actions = reconcile(state)
+    return [(*each.member.slots, each.role) if isinstance(each, Switch) else type(each) for each in actions]
+
+
+def test_a_change_of_ratio_switches_the_newest_nodes_before_any_starts_or_stops():
+    nodes = [member(f"decode-{index}", index) for index in range(3)]
+    assert switched(host(*nodes, prefill=1, decode=2)) == [(2, "prefill")]
+    assert switched(host(*nodes, prefill=1, decode=1)) == [Retire, (1, "prefill")]
+    assert switched(host(*nodes, prefill=2, decode=2, gpus=4)) == [(2, "prefill"), AddNode]
+
+
+def test_nodes_of_another_size_and_nodes_that_are_starting_do_not_switch():
+    assert switched(host(member("prefill-0", 0), decode=1, decode_width=2)) == [Retire, AddNode]
+    assert switched(host(member("prefill-0", 0, "starting"), decode=1)) == [Retire, Remove, AddNode]
+
+
+def test_the_nodes_that_an_operator_names_switch_even_if_the_counts_come_out_the_same():
+    nodes = [
+        replace(member(name, slot), liveness=Liveness("running", 1, incarnation=name))
+        for slot, name in enumerate(["prefill-0", "decode-0", "decode-1"])
+    ]
+    assert switched(replace(host(*nodes, prefill=2, decode=1), told_to_switch=["decode-0"])) == [(1, "prefill")]
+    both = replace(host(*nodes, prefill=1, decode=2), told_to_switch=["prefill-0", "decode-0"])
+    assert switched(both) == [(0, "decode"), (1, "prefill")]
+
+
+def test_a_node_that_must_switch_back_first_ends_the_switch_that_it_is_in():
+    assert switched(host(member("prefill-0", 0, is_switching=True), decode=1)) == []
+
+
 def carry_out(state):
     """Do the actions, and let every member finish its start or its drain."""
     members = {each: each for each in state.members}
@@ -138,6 +171,9 @@ def carry_out(state):
                 del members[old]
             case Replace(old):
                 members[old] = replace(old, liveness=Liveness("running", 1))
+            case Switch(old, role, placement):
+                del members[old]
+                add(role, placement.slots)
             case AddNode(role, placement):
                 add(role, placement.slots)
             case AddController(position):
@@ -149,7 +185,7 @@ def carry_out(state):
 @given(st.data())
 def test_after_any_scaling_and_mishaps_a_host_settles_on_its_counts_and_never_shares_a_slot(data):
     mishaps = st.sampled_from([{}, {"holds_id": False}, {"liveness": Liveness("failed", 1, DIED)}])
-    state = host(gpus=6, decode_width=2)
+    state = host(gpus=6, decode_width=data.draw(st.integers(1, 2)))
     for decode in data.draw(st.lists(st.integers(0, 3), min_size=1, max_size=6)):
         wanted = {"prefill": data.draw(st.integers(0, 6 - 2 * decode)), "decode": decode, "controller": 2}
         members = [replace(each, **data.draw(mishaps)) for each in state.members]

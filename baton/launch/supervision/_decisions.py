@@ -1,10 +1,12 @@
 """Decides how a host's members come to match its wanted counts, and replaces those that end. Pure code."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Literal
 
-from baton.core import KINDS, ROLES, Kind, Role, StartupError, member_id
+from baton.core import KINDS, ROLES, Kind, Role, StartupError, member_id, other_role
 from baton.launch.planning.slots import Placement, Plan
 from baton.launch.supervision._liveness import Liveness
 
@@ -19,6 +21,7 @@ class MemberState:
     liveness: Liveness
     is_retiring: bool = False
     holds_id: bool = True  # Another host can have taken it while this one was cut off from etcd.
+    is_switching: bool = False  # It is still emptying, to become what `kind` and `index` say.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class HostState:
     wanted: Mapping[Kind, int]
     members: Sequence[MemberState]
     is_head: bool
+    told_to_switch: Container[str] = ()  # The incarnations of the nodes that an operator has named.
 
     def staying(self, kind: Kind) -> list[MemberState]:
         return [member for member in self.members if member.kind == kind and not member.is_retiring]
@@ -56,6 +60,15 @@ class Replace:
 
 
 @dataclass(frozen=True)
+class Switch:
+    """Give a node the other role, and an id of that role, in the same processes."""
+
+    member: MemberState
+    role: Role
+    placement: Placement
+
+
+@dataclass(frozen=True)
 class AddNode:
     role: Role
     placement: Placement
@@ -67,12 +80,14 @@ class AddController:
     least_index: int
 
 
-# The caller does them in order. An addition first claims an id in etcd. If it gets none, the caller drops the rest,
-# which are all additions, and the next call asks for them again.
-Action = Retire | Remove | Replace | AddNode | AddController
+# The caller does them in order. A switch or an addition first claims an id in etcd. If it gets none, the caller drops
+# the rest, which are all of those two kinds, and the next call asks for them again.
+Action = Retire | Remove | Replace | Switch | AddNode | AddController
 
 
 def reconcile(host: HostState) -> list[Action]:
+    switches = _switches(host)
+    host = _without(host, switches)
     retirements = list(_retirements(host))
     retired = {each.member for each in retirements}
     actions: list[Action] = [*retirements]
@@ -87,7 +102,9 @@ def reconcile(host: HostState) -> list[Action]:
         if member.liveness.has_ended or gives_way:
             actions.append(Replace(member))
         remaining.append(replace(member, is_retiring=is_retiring))
-    return [*actions, *additions(replace(host, members=remaining))]
+    # One that is still in its last switch is told once that has ended.
+    due = [each for each in switches if not each.member.is_switching]
+    return [*actions, *due, *additions(replace(host, members=remaining))]
 
 
 def additions(host: HostState) -> Iterator[AddNode | AddController]:
@@ -122,9 +139,40 @@ def check_first_start(host: HostState, waited_s: float) -> bool:
 def _retirements(host: HostState) -> Iterator[Retire]:
     for kind in KINDS:
         yield from (Retire(member, "id taken") for member in host.staying(kind) if not member.holds_id)
-        # Those that serve no one go first, and then the newest.
-        by_use = sorted(
-            (member for member in host.staying(kind) if member.holds_id),
-            key=lambda member: (member.liveness.phase != "running" or member.liveness.is_draining, member.index),
-        )
-        yield from (Retire(member, "surplus") for member in by_use[host.wanted[kind] :])
+        yield from (Retire(member, "surplus") for member in _surplus(host, kind))
+
+
+def _surplus(host: HostState, kind: Kind) -> list[MemberState]:
+    """Those that serve no one go first, and then the newest."""
+    by_use = sorted(
+        (member for member in host.staying(kind) if member.holds_id),
+        key=lambda member: (member.liveness.phase != "running" or member.liveness.is_draining, member.index),
+    )
+    return by_use[host.wanted[kind] :]
+
+
+def _switches(host: HostState) -> list[Switch]:
+    """Those that an operator has named, and then surplus nodes, for as long as the other role lacks some."""
+
+    def possible(role: Role, members: list[MemberState]) -> Iterator[Switch]:
+        for member in members:
+            runs = member.liveness.phase == "running" and not member.liveness.is_leaving and member.holds_id
+            if runs and (placement := host.plan.switched(role, member.slots)):
+                yield Switch(member, other_role(role), placement)
+
+    switches: list[Switch] = []
+    for role in ROLES:
+        named = [each for each in host.staying(role) if each.liveness.incarnation in host.told_to_switch]
+        switches += possible(role, [each for each in named if not each.is_switching])
+    rest = _without(host, switches)
+    for role in ROLES:
+        switches += islice(possible(role, _surplus(rest, role)), rest.missing(other_role(role)))
+    return switches
+
+
+def _without(host: HostState, switches: list[Switch]) -> HostState:
+    """What is left to decide. Nodes that switch keep their slots, and each meets one of its new role's count."""
+    leaving = {each.member for each in switches}
+    members = [replace(each, is_retiring=True) if each in leaving else each for each in host.members]
+    gained = Counter[Kind](each.role for each in switches)
+    return replace(host, members=members, wanted={kind: max(0, host.wanted[kind] - gained[kind]) for kind in KINDS})

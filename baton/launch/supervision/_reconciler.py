@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import assert_never
 
 from baton.cluster import listen
-from baton.core import ROLES, Kind, RestartNeeded, Role, StartupError
+from baton.core import ROLES, Kind, RestartNeeded, Role, StartupError, member_id
 from baton.launch._member_factory import MemberFactory
 from baton.launch._ray import Ray
 from baton.launch.etcd import HostRegistration
@@ -25,6 +25,7 @@ from baton.launch.supervision._decisions import (
     Remove,
     Replace,
     Retire,
+    Switch,
     additions,
     check_first_start,
     reconcile,
@@ -80,7 +81,7 @@ class Reconciler:
     def poll(self) -> None:
         """Raise RestartNeeded if only a new Ray would help."""
         self._check_ray()
-        self._act(reconcile, self._observe(ActorGroup.poll))
+        self._act(reconcile, self._observe(self._poll))
 
     def drain(self) -> None:
         """Let the controllers finish their requests, and then the nodes what other hosts' controllers gave them."""
@@ -111,17 +112,34 @@ class Reconciler:
             if group.no_shows >= _MOST_NO_SHOWS:
                 raise RestartNeeded(f"Ray has failed {group.no_shows} times in a row to start {group.name}.")
 
+    def _poll(self, group: ActorGroup) -> Liveness:
+        liveness = group.poll()
+        if group.former and group.former.incarnation != liveness.incarnation:
+            self._end_switch(group)
+        return liveness
+
+    def _end_switch(self, group: ActorGroup) -> None:
+        if group.former:
+            self._registration.release(group.former.name)
+            group.former = None
+
     def _observe(self, liveness: Callable[[ActorGroup], Liveness]) -> HostState:
         holds, record = self._registration.holds, self._registration.record
         members = [
             MemberState(
-                group.kind, group.index, group.spec.slots, liveness(group), group.is_retiring, holds(group.name)
+                group.kind,
+                group.index,
+                group.spec.slots,
+                liveness(group),
+                group.is_retiring,
+                holds(group.name),
+                bool(group.former),
             )
             for group in self._groups
         ]
         wanted: dict[Kind, int] = {role: record.count(role) for role in ROLES}
         wanted["controller"] = self._factory.settings.controllers
-        return HostState(self._factory.plan, wanted, members, self._is_head)
+        return HostState(self._factory.plan, wanted, members, self._is_head, record.switching)
 
     def _act(self, decide: Callable[[HostState], Iterable[Action]], host: HostState) -> None:
         groups = dict(zip(host.members, self._groups, strict=True))
@@ -132,10 +150,16 @@ class Reconciler:
                     groups[member].retire()
                 case Remove(member):
                     groups[member].kill(member.liveness)
+                    self._end_switch(groups[member])
                     self._registration.release(groups[member].name)
                     self._groups.remove(groups[member])
                 case Replace(member):
                     groups[member].replace(member.liveness)
+                case Switch(member, role, placement):
+                    if (index := self._registration.claim(role)) is None:
+                        return
+                    _log.info("Switching %s to %s, once it is empty", groups[member].name, member_id(role, index))
+                    groups[member].switch(role, index, self._node_spec(role, index, placement))
                 case AddNode(role, placement):
                     if (index := self._registration.claim(role)) is None:
                         return
