@@ -80,7 +80,7 @@ def status(client: _Client, as_json: bool) -> None:
     for node in reply.nodes:
         for remark in filter(None, (node.problem, node.link_warning)):
             click.echo(f"{node.id}: {remark}")
-    for problem in reply.etcd_problems:
+    for problem in filter(None, (*reply.etcd_problems, reply.rollout)):
         click.echo(problem)
     if len(reply.hosts) > 1:
         click.echo()

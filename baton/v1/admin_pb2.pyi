@@ -11,7 +11,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("nodes", "model", "requests", "hosts", "controllers", "etcd_problems", "planner")
+    __slots__ = ("nodes", "model", "requests", "hosts", "controllers", "etcd_problems", "planner", "rollout")
     NODES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class StatusResponse(_message.Message):
     CONTROLLERS_FIELD_NUMBER: _ClassVar[int]
     ETCD_PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     PLANNER_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUT_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
     model: str
     requests: int
@@ -26,7 +27,8 @@ class StatusResponse(_message.Message):
     controllers: _containers.RepeatedCompositeFieldContainer[ControllerStatus]
     etcd_problems: _containers.RepeatedScalarFieldContainer[str]
     planner: PlannerStatus
-    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., model: _Optional[str] = ..., requests: _Optional[int] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., controllers: _Optional[_Iterable[_Union[ControllerStatus, _Mapping]]] = ..., etcd_problems: _Optional[_Iterable[str]] = ..., planner: _Optional[_Union[PlannerStatus, _Mapping]] = ...) -> None: ...
+    rollout: str
+    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., model: _Optional[str] = ..., requests: _Optional[int] = ..., hosts: _Optional[_Iterable[_Union[HostStatus, _Mapping]]] = ..., controllers: _Optional[_Iterable[_Union[ControllerStatus, _Mapping]]] = ..., etcd_problems: _Optional[_Iterable[str]] = ..., planner: _Optional[_Union[PlannerStatus, _Mapping]] = ..., rollout: _Optional[str] = ...) -> None: ...
 
 class PlannerStatus(_message.Message):
     __slots__ = ("leader", "wanted_prefill", "wanted_decode", "notes", "decisions")

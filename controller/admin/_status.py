@@ -25,6 +25,7 @@ def cluster_status(controller: Controller, *, with_lost: bool = False) -> pb.Sta
         requests=len(controller.core.requests),
         hosts=host_statuses(controller.hosts),
         etcd_problems=controller.etcd_problems(),
+        rollout=controller.rollout.summary(),
         controllers=[
             pb.ControllerStatus(id=each.id, url=each.url, admin_address=each.admin_address, pid=each.pid)
             for each in sorted(controller.controllers, key=lambda each: (len(each.id), each.id))

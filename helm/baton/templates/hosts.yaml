@@ -31,6 +31,10 @@ spec:
   replicas: {{ int $count }}
   {{- end }}
   {{- include "baton.setSpec" $pod | nindent 2 }}
+  {{- if eq $role "decode" }}
+  # In an upgrade of the image, this lets the old controllers go before their last decode node does.
+  minReadySeconds: 60
+  {{- end }}
   template:
     metadata:
       {{- include "baton.podMetadata" $pod | nindent 6 }}
@@ -44,9 +48,9 @@ spec:
           {{- if $isHead }}
           command: [baton, head, --config=/config/settings.yaml, --prefill=0, --decode=0]
           {{- else if gt $ranks 1 }}
-          command: [baton, join, {{ include "baton.joinAddress" $ | quote }}, --{{ $role }}=1, --tensor-parallel-size={{ $ranks }}]
+          command: [baton, join, {{ include "baton.joinAddress" $ | quote }}, --{{ $role }}=1, --tensor-parallel-size={{ $ranks }}, --wait-for-version]
           {{- else }}
-          command: [baton, join, {{ include "baton.joinAddress" $ | quote }}, --{{ ternary $role "controllers" $isNode }}=1]
+          command: [baton, join, {{ include "baton.joinAddress" $ | quote }}, --{{ ternary $role "controllers" $isNode }}=1, --wait-for-version]
           {{- end }}
           env:
             {{- include "baton.env" $pod | nindent 12 }}
@@ -70,7 +74,8 @@ spec:
           # Not /health, or the loss of the only decode pod would take every controller out of the Service.
           readinessProbe:
             httpGet: {path: /ready, port: http{{ if $httpsSecret }}, scheme: HTTPS{{ end }}}
-            periodSeconds: 5
+            # A controller whose turn it is to change fails this for 10 s before it stops listening.
+            periodSeconds: 2
             timeoutSeconds: 5
           # Patient, so that the command has its own chance to restart the controller.
           livenessProbe:
