@@ -1,4 +1,4 @@
-"""What share of a GPU's memory bandwidth a decode step uses: `python -m benchmarks.gpu`.
+"""What share of a GPU's memory bandwidth a decode step uses: `python -m benchmarks.gpu [int8|fp8]`.
 
 The model has the shape of Llama 3.1 8B and random weights. A step's time is that of `Engine.run` on the host's clock,
 so it includes preparing the inputs, sampling and the wait. Its bytes are the weights and the KV that it must read.
@@ -14,12 +14,12 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from baton.core import GraphRule, Sample, Sampling, Slice
+from baton.core import GraphRule, KVDtype, Sample, Sampling, Slice
 from baton.engine import Engine
 from baton.engine.backends.cuda import open_device
 from baton.hardware import SamplerRows, gpu_memory_bytes, reserve_bytes
@@ -49,6 +49,7 @@ class Workload(NamedTuple):
     graphs: GraphRule = GraphRule(512)
     copy_bytes: int = 1 << 30
     sampled: int = 256  # The batch at which sampling is timed.
+    kv_dtype: KVDtype = "auto"
 
 
 class Decode(NamedTuple):
@@ -93,6 +94,7 @@ def measure(load: Workload, device: str) -> Figures:
             dtype=load.dtype,
             device=device,
             kernel="triton",
+            kv_dtype=load.kv_dtype,
             block_size=_BLOCK_SIZE,
             num_blocks=load.sequences * table,
             max_model_len=length,
@@ -193,9 +195,13 @@ def _bandwidth(size: int, device: str, copies: int = 20) -> float:
 def main() -> None:
     if not gpu_memory_bytes():
         sys.exit("The benchmark needs an NVIDIA GPU, and torch sees none here.")
-    load = Workload(_LLAMA_8B)
+    load = Workload(_LLAMA_8B, kv_dtype=cast(KVDtype, sys.argv[1]) if sys.argv[1:] else "auto")
     figures = measure(load, "cuda:0")
-    print(f"{torch.cuda.get_device_name(0)}, torch {torch.__version__}", report(load, figures), sep="\n")
+    print(
+        f"{torch.cuda.get_device_name(0)}, torch {torch.__version__}, KV dtype {load.kv_dtype}",
+        report(load, figures),
+        sep="\n",
+    )
     if figures.share("greedy") < GOAL:
         sys.exit(f"A greedy decode step misses the goal of {GOAL:.0%}.")
 

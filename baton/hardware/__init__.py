@@ -14,6 +14,7 @@ from baton.hardware._devices import (
 from baton.hardware._gpu_memory import (
     STAGING_SLOT_MIB,
     STAGING_SLOTS,
+    WIDENED_BYTES,
     SamplerRows,
     logit_rows,
     reserve_bytes,
@@ -26,6 +27,7 @@ __all__ = [
     "LORA_SPLITS",
     "STAGING_SLOTS",
     "STAGING_SLOT_MIB",
+    "WIDENED_BYTES",
     "SamplerRows",
     "cpu_flags",
     "cpu_kernels",

@@ -6,6 +6,7 @@ from baton.core import GraphRule
 from baton.models import MlpSpec, ModelSpec
 
 STAGING_SLOTS, STAGING_SLOT_MIB = 12, 16  # The buffer through which NIXL moves KV.
+WIDENED_BYTES = 128 << 20  # Of a quantised matrix, that a large step holds in the model's dtype at once.
 
 _MIB = 1 << 20
 _PROCESS_BYTES = 768 * _MIB  # The CUDA context, loaded kernels, cuBLAS's workspaces, and KV frames in passing.
@@ -45,6 +46,7 @@ def reserve_bytes(
     # Graphs share one pool, which the largest sizes if it comes first. Otherwise each may add to it.
     tensors = activation_bytes(spec, dtype, budget + sum(buckets))
     tensors += sampler_bytes(spec.vocab_size, spec.kv_shape(dtype).item_bytes, rows)
+    tensors += WIDENED_BYTES if spec.quantisation else 0
     fixed = _PROCESS_BYTES + _NCCL_BYTES * (ranks > 1) + _GRAPH_BYTES * len(buckets)
     return fixed + history_bytes(spec.vocab_size, rows) + int(tensors * _FRAGMENTATION)
 

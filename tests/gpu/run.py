@@ -37,9 +37,9 @@ def main():
     tests = multiprocessing.Process(target=run_tests, args=(sys.argv[1:],))
     tests.start()
     tests.join()
-    missed = subprocess.call([sys.executable, "-m", "benchmarks.gpu"], cwd=ROOT)
-    missed = subprocess.call([sys.executable, "-m", "benchmarks.gpu_experts"], cwd=ROOT) or missed
-    missed = subprocess.call([sys.executable, "-m", "benchmarks.gpu_quantised"], cwd=ROOT) or missed
+    missed = 0
+    for command in "gpu", "gpu int8", "gpu fp8", "gpu_experts", "gpu_quantised":
+        missed = subprocess.call([sys.executable, "-m", *f"benchmarks.{command}".split()], cwd=ROOT) or missed
     if absent := [name for name in LINK_NEEDS if not find_spec(name)]:
         print(f"The hand-off is not timed, because these are not installed: {', '.join(absent)}")
     else:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu_quantised import FORMS
 from tests.gpu.target import ON_GPU
 
 HERE = Path(__file__).parent
@@ -13,22 +14,33 @@ ABSENT = ["aetcd", "grpc", "llguidance", "msgspec", "pydantic", "ray", "sortedco
 BARE = f"import runpy, sys; sys.modules.update(dict.fromkeys({ABSENT})); "
 
 
-@pytest.mark.slow
-def test_every_kernel_compiles_for_sm_80_and_sm_90(tiny, tmp_path):
+def compiled(folder, tmp_path, *arguments):
     # A process that interprets cannot compile.
     own = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(HERE.parents[1])}
     kernels = json.loads(
-        subprocess.check_output([sys.executable, HERE / "compile_kernels.py", tiny], env=os.environ | own)
+        subprocess.check_output([sys.executable, HERE / "compile_kernels.py", folder, *arguments], env=os.environ | own)
     )
+    assert all(each["machine_code_bytes"] for each in kernels)
+    assert all(each["tensor_cores"] for each in kernels if each["name"] in ("attend", "project", "multiply"))
+    # sm_86 and sm_89 get sm_80's code, and have the least shared memory.
+    assert all(each["shared_bytes"] <= (99 if each["target"] == "sm_80" else 227) << 10 for each in kernels)
+    return [(each["target"], each["name"]) for each in kernels]
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_sm_80_and_sm_90(tiny, tmp_path):
     attention = ["rotate_and_store", "attend", "attend", "merge"]
     names = [*attention, "add_norm", "activate", "adjust", "log_weights", "race", *attention]
     names += ["add_norm", "add_norm", "mean_squares", "norm_across_heads", "route", "project", "project", "combine"]
     names += attention * 2  # On 8-bit KV.
-    assert [(each["target"], each["name"]) for each in kernels] == [(sm, n) for sm in ("sm_80", "sm_90") for n in names]
-    assert all(each["machine_code_bytes"] for each in kernels)
-    assert all(each["tensor_cores"] for each in kernels if each["name"] in ("attend", "project"))
-    # sm_86 and sm_89 get sm_80's code, and have the least shared memory.
-    assert all(each["shared_bytes"] <= (99 if each["target"] == "sm_80" else 227) << 10 for each in kernels)
+    assert compiled(tiny, tmp_path) == [(sm, name) for sm in ("sm_80", "sm_90") for name in names]
+
+
+@pytest.mark.slow
+def test_every_quantised_form_compiles_for_sm_80_and_sm_90(tiny, tmp_path):
+    names = ["multiply", "widen"] * len(FORMS)
+    names += ["multiply", "add_parts", "multiply", "widen", "route", "project", "project", "combine"]
+    assert compiled(tiny, tmp_path, "quantised") == [(sm, name) for sm in ("sm_80", "sm_90") for name in names]
 
 
 def test_the_benchmark_needs_none_of_the_clusters_libraries():

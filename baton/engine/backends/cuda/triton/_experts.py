@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from baton.engine.backends.cuda.triton._pointwise import gated
+from baton.engine.backends.cuda.triton._quantised_kernels import load_weights
 
 
 @triton.jit(do_not_specialize=["row_count", "table_count"])
@@ -64,6 +65,8 @@ def project(
     x,
     weights,
     biases,
+    orders,
+    FORM: tl.constexpr,
     members,
     counts,
     row_count,
@@ -85,6 +88,8 @@ def project(
     `out` has a row for each pair, and SHARING pairs have one row of `x`. With an activation, an expert has weights for
     OUTPUTS gates and then for as many values. Programs start in the grid's order, so its first axis is a few tiles,
     which then share their weights and their rows in the L2 cache.
+
+    With a FORM, `weights` are the planes of `PackedWeights`, and `orders` are its orders.
     """
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     experts = tl.arange(0, PAD)
@@ -97,27 +102,46 @@ def project(
     listed = places < tl.load(counts + expert)
     pairs = tl.load(members + expert * row_count + places, listed, 0).to(tl.int64)[:, None]
 
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    wanted, depth = columns < OUTPUTS, INPUTS if FORM is None else FORM[3]
     outputs = expert * (OUTPUTS if SLOPE is None else 2 * OUTPUTS) + columns
     result = tl.full([PAIRS, COLUMNS], 0.0, tl.float32)
-    up = tl.full([PAIRS, COLUMNS], 0.0, tl.float32)
-    for first in range(0, INPUTS, DEPTH):
+    if FORM is not None:
+        result = tl.trans(result)
+    up = result
+    for first in range(0, depth, DEPTH):
         inputs = first + tl.arange(0, DEPTH)
+        if orders is not None:
+            inputs = tl.load(orders + expert * depth + inputs, inputs < depth, INPUTS)
         rows = tl.load(
             x + pairs // SHARING * INPUTS + inputs[None, :], listed[:, None] & (inputs < INPUTS)[None, :], 0.0
         )
-        at, inside = weights + outputs * INPUTS + inputs[:, None], (inputs < INPUTS)[:, None] & (columns < OUTPUTS)
-        result = tl.dot(rows, tl.load(at, inside, 0.0), result, input_precision="ieee")
+        result = _add_products(result, rows, weights, FORM, outputs, wanted, first, INPUTS)
         if SLOPE is not None:
-            up = tl.dot(rows, tl.load(at + OUTPUTS * INPUTS, inside, 0.0), up, input_precision="ieee")
+            up = _add_products(up, rows, weights, FORM, outputs + OUTPUTS, wanted, first, INPUTS)
+    if FORM is not None:
+        result, up = tl.trans(result), tl.trans(up)
 
     if biases is not None:
-        result += tl.load(biases + outputs, columns < OUTPUTS, 0.0)
+        result += tl.load(biases + outputs, wanted, 0.0)[None, :]
         if SLOPE is not None:
-            up += tl.load(biases + outputs + OUTPUTS, columns < OUTPUTS, 0.0)
+            up += tl.load(biases + outputs + OUTPUTS, wanted, 0.0)[None, :]
     if SLOPE is not None:
         result = gated(result, up, SLOPE, CUBIC, OFFSET, LIMIT)
-    tl.store(out + pairs * OUTPUTS + columns, result, listed[:, None] & (columns < OUTPUTS))
+    tl.store(out + pairs * OUTPUTS + columns[None, :], result, listed[:, None] & wanted[None, :])
+
+
+@triton.jit
+def _add_products(total, rows, weights, FORM: tl.constexpr, outputs, wanted, first, INPUTS: tl.constexpr):
+    """Quantised weights are the left operand, so `total` is transposed. Else several warps would widen each."""
+    if FORM is None:
+        inputs = (first + tl.arange(0, rows.shape[1]))[:, None]
+        tile = tl.load(weights + outputs[None, :] * INPUTS + inputs, (inputs < INPUTS) & wanted[None, :], 0.0)
+        total = tl.dot(rows, tile, total, input_precision="ieee")
+    else:
+        tile = load_weights(weights, FORM, outputs, wanted, first, outputs.shape[0], rows.shape[1])
+        total = tl.dot(tile.to(rows.dtype), tl.trans(rows), total, input_precision="ieee")
+    return total
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -13,6 +13,7 @@ _LEAST_FP8, _LEAST_PEAK = tl.constexpr(LEAST_FP8), tl.constexpr(LEAST_PEAK)
 _REBIAS = tl.constexpr(127 - 7)  # From an exponent of FP8 to one of float32.
 _SIGN_AND_FP8 = tl.constexpr(0x87F00000 - 2**32)  # As an int32.
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding it rounds to a whole number, and leaves that in the low bits.
+_ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 
 @triton.jit
@@ -24,7 +25,9 @@ def load_rows(pool, slots, wanted, dims, DIM: tl.constexpr, KV_DTYPE: tl.constex
     else:
         rows, places = _locate(pool, slots, DIM)
         items, scales = tl.load(rows[:, None] + dims, inside, 0), tl.load(places, wanted, 0.0)[None, :]
-        if KV_DTYPE == "fp8":
+        if KV_DTYPE == "int8":  # A GPU's own conversion of integers is several times slower.
+            items = (items.to(tl.int32) + _ROUNDER_BITS).to(tl.float32, bitcast=True) - _ROUNDER
+        else:
             items = (((items.to(tl.int32) << 20) & _SIGN_AND_FP8) + (_REBIAS << 23)).to(tl.float32, bitcast=True)
     return items, scales
 

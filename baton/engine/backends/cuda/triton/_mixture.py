@@ -10,6 +10,7 @@ from baton.core import power_of_two
 from baton.engine.backends._operations import Stack
 from baton.engine.backends.cuda.triton import _experts
 from baton.engine.backends.cuda.triton._launches import activate, by_tiles
+from baton.engine.backends.cuda.triton._quantised import PackedWeights
 from baton.models import Activation, Routing
 
 # One tile serves every step. With 64 pairs, a decode still waits for the weights, and not for the arithmetic.
@@ -18,15 +19,28 @@ _TILES_TOGETHER = 8
 
 
 class _Projections(NamedTuple):
-    weights: Tensor  # [projections, outputs, inputs]
+    weights: Tensor | PackedWeights  # The first is [projections, outputs, inputs].
     biases: Tensor | None
+    outputs: int
 
     @classmethod
     def load(cls, stack: Stack, like: Tensor) -> "_Projections":
-        weights = like.new_empty(len(stack.weights), *stack.weights[0].shape)
-        for own, matrix in zip(weights, stack.weights, strict=True):
-            own.copy_(matrix.read())
-        return cls(weights, stack.biases)
+        weights = PackedWeights.of(stack.weights, like) or _plain(stack, like)
+        return cls(weights, stack.biases, stack.weights[0].shape[0])
+
+    @property
+    def operands(self) -> tuple[object, ...]:
+        """As `project` takes them."""
+        if isinstance(self.weights, Tensor):
+            return self.weights, self.biases, None, None
+        return self.weights.planes, self.biases, self.weights.orders, self.weights.form
+
+
+def _plain(stack: Stack, like: Tensor) -> Tensor:
+    weights = like.new_empty(len(stack.weights), *stack.weights[0].shape)
+    for own, matrix in zip(weights, stack.weights, strict=True):
+        own.copy_(matrix.read())
+    return weights
 
 
 class Mixture:
@@ -36,12 +50,14 @@ class Mixture:
         self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation, like: Tensor
     ) -> None:
         """The weights take the dtype and the device of `like`."""
-        weights, biases = _Projections.load(router, like)
+        weights, biases = _plain(router, like), router.biases
         self._router = weights[0].float(), None if biases is None else biases[0]
         self._gate_up, self._down = _Projections.load(gate_up, like), _Projections.load(down, like)
         self._routing = routing
         self._activation = activation
-        self._can_group = _torch_groups(self._down.weights)
+        self._can_group = all(
+            isinstance(each, Tensor) and _torch_groups(each) for each, _, _ in (self._gate_up, self._down)
+        )
         if self._can_group:
             # A node rehearses only its largest step, which would leave `project` for a request to compile.
             self(like.new_zeros(1, weights.shape[2]), like.new_empty(0, dtype=torch.int32))
@@ -80,13 +96,13 @@ class Mixture:
         """With an activation, `x` has the step's rows, and otherwise a row for each pair."""
         (experts, count), active = members.shape, self._routing.active
         sharing, parts = (active, 2) if activation else (1, 1)
-        pairs, outputs, columns = count * active, stack.weights.shape[1] // parts, _WEIGHT_ROWS // parts
+        pairs, outputs, columns = count * active, stack.outputs // parts, _WEIGHT_ROWS // parts
         used = min(experts, pairs)
         tiles = used + (pairs - used) // _PAIRS  # At most. An expert's first pair opens a tile.
         together, out = min(tiles, _TILES_TOGETHER), x.new_empty(pairs, outputs)
         shape = (experts, power_of_two(experts), outputs, x.shape[1], sharing, _PAIRS, columns)
         _experts.project[together, -(-outputs // columns), -(-tiles // together)](
-            out, x, *stack, members, counts, count, *shape, _DEPTH_BYTES // x.itemsize, *(activation or ())
+            out, x, *stack.operands, members, counts, count, *shape, _DEPTH_BYTES // x.itemsize, *(activation or ())
         )
         return out
 
@@ -98,6 +114,7 @@ class Mixture:
         pairs = members[owners, places - (ends - counts)[owners]].long()
 
         def project(rows: Tensor, stack: _Projections) -> Tensor:
+            assert isinstance(stack.weights, Tensor)
             out = functional.grouped_mm(rows, stack.weights.mT, offs=ends)
             return out if stack.biases is None else out.add_(stack.biases.to(out.dtype)[owners])
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 from baton.engine.backends._operations import Matrix
 from baton.engine.backends.cuda.triton import _quantised_kernels as kernels
 from baton.engine.backends.cuda.triton._launches import by_tiles
+from baton.hardware import WIDENED_BYTES
 from baton.models.quantisation import fused
 
 # The rows, outputs and inputs of a tile. A step takes the first that holds its rows, or else the last.
@@ -23,7 +24,6 @@ _MOST_FUSED_ROWS = 512
 _PROGRAMS = 512  # A few for each processor of a large GPU. A matrix with fewer tiles has its inputs cut into parts.
 _MOST_PARTS, _LEAST_SPAN = 8, 512
 _WIDENED_TILE = 32, 128
-WIDENED_BYTES = 128 << 20
 
 
 class PackedWeights(NamedTuple):
