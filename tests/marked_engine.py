@@ -29,6 +29,11 @@ def _mark(layer, previous, token):
     return hash((layer, previous, token))
 
 
+def _start(adapter):
+    """What the first token's mark follows, so that every mark depends on the adapter."""
+    return int(adapter or "0", 16)
+
+
 def _draw(marks, seed, choice, vocabulary):
     return hash((tuple(marks), seed, choice)) % vocabulary
 
@@ -38,8 +43,8 @@ def logits_of(marks, vocabulary):
     return np.random.default_rng(hash(tuple(marks)) % 2**64).standard_normal(vocabulary, np.float32)
 
 
-def reference_marks(tokens):
-    chains = (accumulate(tokens, partial(_mark, layer), initial=0) for layer in range(LAYERS))
+def reference_marks(tokens, adapter=""):
+    chains = (accumulate(tokens, partial(_mark, layer), initial=_start(adapter)) for layer in range(LAYERS))
     return [mark for chain in chains for mark in list(chain)[1:]]
 
 
@@ -57,9 +62,9 @@ def _score(marks, token):
     return -(hash((tuple(marks), token)) % 1000) / 8
 
 
-def reference_scores(prompt):
+def reference_scores(prompt, adapter=""):
     """The position, token and logprob of each token of a prompt but its first."""
-    chains = [list(accumulate(prompt, partial(_mark, layer), initial=0))[1:] for layer in range(LAYERS)]
+    chains = [list(accumulate(prompt, partial(_mark, layer), initial=_start(adapter)))[1:] for layer in range(LAYERS)]
     return [
         (position, token, _score([mark for chain in chains for mark in chain[:position]], token))
         for position, token in enumerate(prompt[1:], 1)
@@ -73,7 +78,7 @@ def reference(request, choice=0, vocabulary=VOCABULARY):
     while not output or not request.finish_reason(output[-1], len(output)):
         for layer, marks in enumerate(layers):
             for token in pending:
-                marks.append(_mark(layer, marks[-1] if marks else 0, token))
+                marks.append(_mark(layer, marks[-1] if marks else _start(request.adapter), token))
         token = _draw([mark for marks in layers for mark in marks], request.sampling.seed, choice, vocabulary)
         pending = [_fit(token, request.grammar, output) if request.grammar else token]
         output += pending
@@ -136,7 +141,7 @@ class MarkedEngine:
 
     def _compute(self, piece, layer):
         last = piece.start - 1
-        mark = self._page(piece.blocks, layer, last)[last % self._size] if piece.start else 0
+        mark = self._page(piece.blocks, layer, last)[last % self._size] if piece.start else _start(piece.adapter)
         for index, token in enumerate(piece.between(piece.start, piece.stop), piece.start):
             mark = _mark(layer, mark, token)
             self._page(piece.blocks, layer, index)[index % self._size] = mark

@@ -64,10 +64,11 @@ class Rig(Api):
             self.kill(name)
         assert self.server.tasks._errors.empty(), self.server.tasks._errors.get_nowait()
 
-    def make_server(self, index, settings):
+    def make_server(self, index, settings, **identity):
         expected = {role: settings.count(role) for role in ROLES}
         return ApiServer(
-            ControllerIdentity(settings, self.fingerprint, self.registry, expected, self.network, index), self._model
+            ControllerIdentity(settings, self.fingerprint, self.registry, expected, self.network, index, **identity),
+            self._model,
         )
 
     def identity(self, name, fingerprint=FINGERPRINT):

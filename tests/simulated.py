@@ -39,7 +39,7 @@ class Client:
         self.reasons = {}
         self.on_token = None
         self._on_end = on_end
-        self._scores = reference_scores(request.prompt) if request.scores_prompt else []
+        self._scores = reference_scores(request.prompt, request.adapter) if request.scores_prompt else []
         self.call = Call(request, choices, index, self._take, self._end)
 
     @property
@@ -83,7 +83,9 @@ def _check_cache(node):
         if chain[0].depth == 1:
             tokens = array("I", b"".join(each.content for each in chain))
             marks = node.engine.marks([each.block for each in chain], len(tokens))
-            assert marks == reference_marks(tokens), "a rejected draft's KV is cached"
+            assert marks == reference_marks(tokens, chain[0].parent.partition(":")[0]), (
+                "a rejected draft's KV is cached"
+            )
 
 
 def _check_window_pool(ledger, config):
@@ -214,6 +216,7 @@ class Sim:
         priorities = {seq.request.priority for seq, _ in pairs if seq.state is State.PREFILLING}
         assert len(priorities) <= 1, "a less urgent prompt shares a step"
         config = node.core.scheduler.config
+        assert len({piece.adapter for piece in slices} - {""}) <= config.max_loras, "a step has too many adapters"
         if config.chunk_size:
             assert sum(piece.stop - piece.start for piece in slices) <= config.budget, "a step is over the budget"
         for sequence, piece in pairs:

@@ -58,7 +58,9 @@ def make_room(
         hit = max(lent, [link.block for link in ledger.cache.match(tokens, sequence.request.cache_key)], key=len)
     blocks, first_in_window = -(-len(tokens) // size), window_start // size
     missing = blocks - len(sequence.blocks) - sum(map(ledger.pool.is_held, hit))
-    if not ledger.gate().has_room(missing, blocks - first_in_window, is_new=is_new):
+    if (gate := ledger.gate()).adapters and not gate.adapters.has_place(sequence):
+        return False
+    if not gate.has_room(missing, blocks - first_in_window, is_new=is_new):
         return False
     if is_new:
         ledger.move(sequence, State.MOVING)

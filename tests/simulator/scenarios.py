@@ -60,6 +60,8 @@ def random_sim(seed, timeout_s=None, *, for_moves=False):
     longest_output, decode_counts = (3 * LONGEST_OUTPUT, [2, 3, 4]) if for_moves else (LONGEST_OUTPUT, [1, 1, 2, 3, 4])
     rng, urgency = random.Random(seed), random.Random(f"priorities {seed}")
     priorities = urgency.choice([[0], [0], [0, 1], [-(2**63), 0, 2**63 - 1], range(-20, 20)])
+    tuning = random.Random(f"adapters {seed}")
+    adapters = tuning.choice([[""], [""], ["", "a", "b", "c"]])
     prefill, decode = _role_settings(rng, LONGEST_PROMPT), _role_settings(rng, LONGEST_PROMPT + longest_output - 1)
     caches = prefill["enable_prefix_caching"] and decode["enable_prefix_caching"]
     controllers, prefills, decodes = rng.choice([1, 1, 2]), rng.choice([0, 1, 1, 2, 3, 4]), rng.choice(decode_counts)
@@ -74,6 +76,8 @@ def random_sim(seed, timeout_s=None, *, for_moves=False):
         local_prefill=rng.choice(["auto", "never"]),
         load_balance_method=rng.choice(["total_tokens", "total_requests", "round_robin", *["cache_aware"] * caches]),
         scheduling_policy="priority" if len(priorities) > 1 else "fcfs",
+        enable_lora=len(adapters) > 1,
+        max_loras=tuning.choice([1, 2]),
         prefill_set=prefill,
         decode_set=decode,
         **_speculation(random.Random(f"drafts {seed}")),
@@ -100,6 +104,7 @@ def random_sim(seed, timeout_s=None, *, for_moves=False):
             grammar=rng.choice([None, None, Grammar(str(rng.randint(2, 5)), ())]),
             scores_prompt=rng.random() < 0.25,
             is_open_ended=is_open_ended,
+            adapter=tuning.choice(adapters),
             priority=urgency.choice(priorities),
         )
         if rng.random() < 0.2:
