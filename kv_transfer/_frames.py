@@ -54,7 +54,7 @@ class Piece(NamedTuple):
     heads: range
 
     def nbytes(self, shape: KVShape) -> int:
-        return len(self.tokens) * len(self.layers) * len(self.heads) * shape.layer_bytes // shape.heads
+        return len(self.tokens) * shape.part_bytes(self.layers, self.heads)
 
 
 def frame_bytes(mebibytes: int) -> int:
@@ -64,7 +64,7 @@ def frame_bytes(mebibytes: int) -> int:
 def cut(whole: Piece, shape: KVShape, most_bytes: int) -> Iterator[Piece]:
     """Layer after layer. A piece has several layers if they fit, and else some of the tokens of one."""
     tokens, layers, heads = whole
-    most_tokens = max(1, most_bytes // Piece(range(1), range(1), heads).nbytes(shape))
+    most_tokens = max(1, most_bytes // shape.part_bytes(layers[:1], heads))
     most_layers = max(1, most_tokens // len(tokens))
     if most_tokens > _ROUND_TOKENS and len(tokens) > most_tokens:
         most_tokens -= most_tokens % _ROUND_TOKENS
@@ -185,11 +185,11 @@ class Landing:
         if not 0 <= first < last <= shape.layers or not 0 <= low < high <= shape.heads:
             raise TransferRefused(f"a frame's shape is wrong: layers {header.layers}, heads {header.heads}")
         if len(shape.by_pool(range(first, last))) > 1:
-            raise TransferRefused(f"a frame's shape is wrong: only some of the layers {header.layers} are windowed")
+            raise TransferRefused(f"a frame's shape is wrong: the layers {header.layers} differ in window or heads")
         heads = self._filled[low:high]
         if not start < stop <= self._stop or any(filled != start for layers in heads for filled in layers[first:last]):
             raise TransferRefused(f"a frame's tokens {header.tokens} are not the next that the grant covers")
-        size = (stop - start) * (last - first) * len(heads) * shape.layer_bytes // shape.heads
+        size = (stop - start) * shape.part_bytes(range(first, last), range(low, high))
         if frame.data.nbytes != size:
             raise TransferRefused(f"a frame's shape is wrong: it has {frame.data.nbytes} bytes instead of {size}")
         self._unwritten += 1

@@ -32,6 +32,10 @@ _TINY = {
 }
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 _QWEN_TOWER = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
+_GEMMA4_TOWERS = {
+    "gemma4": _TOWER | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4, "patch_size": 2},
+    "gemma4_unified": {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4, "patch_size": 2},
+}
 
 
 def tiny_checkpoint(
@@ -41,13 +45,16 @@ def tiny_checkpoint(
 
     `within` is the `model_type` of a model that holds this one beside a vision tower.
     """
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_TINY | overrides))
+    settings = copy.deepcopy(_TINY | overrides)
+    if family == "gemma4_text":
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
+    config = transformers.AutoConfig.for_model(family, **settings)
     if within:
         tied = config.tie_word_embeddings
         config = transformers.AutoConfig.for_model(
             within,
             text_config=config,
-            vision_config=dict(_QWEN_TOWER if "qwen" in within else _TOWER),
+            vision_config=dict(_QWEN_TOWER if "qwen" in within else _GEMMA4_TOWERS.get(within, _TOWER)),
             tie_word_embeddings=tied,
         )
     model = _auto_model(config).from_config(config)
@@ -61,9 +68,14 @@ def tiny_checkpoint(
                 parameter.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
             elif name.endswith("A_log"):  # Some heads of a recurrence remember one token, and some hundreds.
                 parameter.copy_(torch.linspace(-6, 1, len(noise)) + 0.2 * noise)
+            elif family.startswith("gemma4"):  # Its scores are not scaled, so the queries' norm keeps them moderate.
+                parameter.copy_((0.2 * noise + ("bias" not in name)) * (0.3 if "q_norm" in name else 1))
             else:
                 adds_one = family.startswith(("gemma", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
                 parameter.copy_(0.2 * noise + ("norm" in name and not adds_one))
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.4, 1.2, generator=generator)
     transformers.logging.disable_progress_bar()
     model.to(stored_as).save_pretrained(folder, max_shard_size=max_shard_size)
     return Path(folder)

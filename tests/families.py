@@ -27,6 +27,21 @@ _GEMMA3 = _GEMMA | {
         _SLIDING: {"rope_type": "default", "rope_theta": 100.0},
     },
 }
+_GEMMA4 = (
+    _TIED
+    | _WINDOWED
+    | {
+        "family": "gemma4_text",
+        "num_hidden_layers": 4,
+        "layer_types": [_SLIDING, _FULL, _SLIDING, _FULL],
+        "global_head_dim": 24,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 4.0,
+    }
+)
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 26}
+_SHARED_KV = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 12}
 _PHI = {"family": "phi3", "pad_token_id": 0}
 _LONG_ROPE = {
     "rope_type": "longrope",
@@ -48,6 +63,12 @@ FAMILIES = {
     "gemma2": _GEMMA | {"family": "gemma2", "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3": _GEMMA3,
     "gemma3-vision": _GEMMA3 | {"within": "gemma3"},
+    "gemma4-shared-kv": _GEMMA4 | _SHARED_KV | {"attention_bias": True},
+    "gemma4-moe-vision": _GEMMA4
+    | _GEMMA4_EXPERTS
+    | _KEYS_AS_VALUES
+    | {"within": "gemma4", "num_key_value_heads": 4, "num_global_key_value_heads": 2},
+    "gemma4-unified-vision": _GEMMA4 | _KEYS_AS_VALUES | {"family": "gemma4_unified_text", "within": "gemma4_unified"},
     "phi3": _PHI | _WINDOWED,
     "phi4-mini": _PHI | _TIED | {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 32},
     "granite": _GRANITE | {"family": "granite", "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01},

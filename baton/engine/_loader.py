@@ -7,7 +7,17 @@ from torch import Tensor
 
 from baton.engine._sharding import Whole
 from baton.engine._weights import Source, open_matrix, read_weight
-from baton.engine.backends import AttentionLayer, Backend, HeadNorms, Linear, Matrix, RecurrentLayer, Stack, Table
+from baton.engine.backends import (
+    AttentionLayer,
+    Backend,
+    Experts,
+    HeadNorms,
+    Linear,
+    Matrix,
+    RecurrentLayer,
+    Stack,
+    Table,
+)
 from baton.models import LayerWeights, MlpSpec, ModelSpec, Projection, Weight, layer_weights
 from baton.models.quantisation import Form, Kinds
 
@@ -21,6 +31,7 @@ class Layer:
     mlp_norm: Tensor | None
     mlp: Linear
     gates: Linear | None = None  # Of the same input as `qkv`: for the recurrence, or on the result of attention.
+    scale: float = 1.0  # Multiplies the whole stream at the layer's end.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +53,8 @@ class Loader:
         before_attention, after_attention, before_mlp, after_mlp = (
             self.norm(each) if each else None for each in weights.norms
         )
-        attention, qkv = layer.attention, self._linear(weights.qkv)
-        norms = HeadNorms(*map(self.norm, weights.qk_norms)) if weights.qk_norms else None
+        attention, qkv = layer.attention, self.linear(weights.qkv)
+        norms = HeadNorms(self.norm(weights.qk_norms[0]), self.norm(weights.qk_norms[-1])) if weights.qk_norms else None
         if norms and attention.qk_norm == "all heads":
             qkv, norms = self._normed_across_heads(qkv, norms), None
         rope, sinks = self.spec.ropes.index(attention.rope), self._vector(weights.sinks) if weights.sinks else None
@@ -51,17 +62,23 @@ class Loader:
         if layer.is_recurrent:
             mixer = self._recurrent(index, weights)
         else:
-            place = self.spec.cache_place(index)
-            mixer = AttentionLayer(place, attention.scale, rope, norms, attention.window, attention.soft_cap, sinks)
+            place, scoring = self.spec.cache_place(index), (attention.window, attention.soft_cap, sinks)
+            values = attention.kv_projections, attention.value_norm
+            mixer = AttentionLayer(place, attention.scale, rope, norms, *scoring, *values)
+        if layer.branches:
+            mlp = self._branched(layer.mlp, weights, after_mlp)
+        else:
+            mlp = self._completed(self._mlp(layer.mlp, weights), after_mlp)
         return Layer(
             attention_norm=before_attention,
             qkv=qkv,
             attention=mixer,
-            output=self._completed(self._linear(weights.output), after_attention),
+            output=self._completed(self.linear(weights.output), after_attention),
             mlp_norm=before_mlp,
-            mlp=self._completed(self._mlp(layer.mlp, weights), after_mlp),
+            mlp=mlp,
+            scale=float(self._vector(weights.scale)) if weights.scale else 1.0,
             # A recurrence's gates are few, and an error in one stays in the state. So they are never rounded.
-            gates=weights.gates and self._linear(weights.gates, plain=layer.is_recurrent),
+            gates=weights.gates and self.linear(weights.gates, plain=layer.is_recurrent),
         )
 
     def _recurrent(self, index: int, weights: LayerWeights) -> RecurrentLayer:
@@ -70,19 +87,38 @@ class Loader:
         return RecurrentLayer(place, taps[:, 0].T.contiguous(), log_rates.exp(), biases, norm)
 
     def _mlp(self, mlp: MlpSpec, weights: LayerWeights) -> Linear:
-        if mlp.routing and weights.router:
-            router = self._stack((weights.router,), plain=True)
-            gate_up, down = self._stack(weights.gate_up), self._stack(weights.down)
-            mixture = self.backend.mixture(router, gate_up, down, mlp.routing, mlp.activation)
+        if mlp.routing:
+            mixture = self._mixture(mlp, weights)
             if not (mlp.shared and weights.shared_gate):
                 return mixture
-            shared, gates = self._dense(mlp.shared, *weights.shared), self._linear(weights.shared_gate, plain=True)
+            shared, gates = self._dense(mlp.shared, *weights.shared), self.linear(weights.shared_gate, plain=True)
             add, gate = self.backend.add_norm, self.backend.gate
             return lambda x: add(mixture(x), gate(shared(x), gates(x)), None)
         return self._dense(mlp, *weights.gate_up, *weights.down)
 
+    def _mixture(self, mlp: MlpSpec, weights: LayerWeights) -> Experts:
+        assert mlp.routing
+        assert weights.router
+        router = self._stack((weights.router,), plain=True)
+        gate_up, down = self._stack(weights.gate_up), self._stack(weights.down)
+        return self.backend.mixture(router, gate_up, down, mlp.routing, mlp.activation)
+
+    def _branched(self, mlp: MlpSpec, weights: LayerWeights, after: Tensor | None) -> Linear:
+        """It takes the stream itself. Each branch is summed over the ranks alone, since each is then normed."""
+        assert mlp.shared
+        before_shared, after_shared, before_experts, after_experts, before_router, gains = map(
+            self._vector, weights.branches
+        )
+        before_router *= self.spec.hidden_size**-0.5
+        mixture, norm = self._mixture(mlp, weights), self.backend.add_norm
+        shared = self._completed(self._dense(mlp.shared, *weights.shared), after_shared)
+        routed = self._completed(
+            lambda x: mixture(norm(x, None, before_experts), norm(x, None, before_router), gains), after_experts
+        )
+        return lambda x: norm(shared(norm(x, None, before_shared)), routed(x), after)
+
     def _dense(self, mlp: MlpSpec, gate_up: Projection, down: Projection) -> Linear:
-        widen, narrow, activate = self._linear(gate_up), self._linear(down), self.backend.activate
+        widen, narrow, activate = self.linear(gate_up), self.linear(down), self.backend.activate
         return lambda x: narrow(activate(widen(x), mlp.activation))
 
     def _normed_across_heads(self, project: Linear, norms: HeadNorms) -> Linear:
@@ -99,7 +135,7 @@ class Loader:
         whole, add_norm = self.split.summed(part), self.backend.add_norm
         return whole if norm is None else lambda x: add_norm(whole(x), None, norm)
 
-    def _linear(self, projection: Projection, plain: bool = False) -> Linear:
+    def linear(self, projection: Projection, plain: bool = False) -> Linear:
         weight, bias = projection
         matrix = self._matrix(weight, self._rounding.dense, plain)
         return self.backend.linear(matrix, read_weight(self.source, bias) if bias else None)

@@ -12,7 +12,18 @@ from torch import Tensor
 
 from baton.core import Slice
 from baton.engine._batch import Batch
-from baton.engine.backends import Angles, Attention, Backend, HeadNorms, Linear, Matrix, Recurrence, Stack, Table
+from baton.engine.backends import (
+    Angles,
+    Attention,
+    Backend,
+    Experts,
+    HeadNorms,
+    Linear,
+    Matrix,
+    Recurrence,
+    Stack,
+    Table,
+)
 from baton.models import Activation, Routing
 
 _PARTS = ("projections", "attention", "norms+swiglu", "logits")
@@ -41,11 +52,11 @@ class StepProfile:
         vars(timed)["lookup"] = table.lookup
         return cast(Table, timed)
 
-    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Linear:
+    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Experts:
         return self._timed("projections", self._backend.mixture(router, gate_up, down, routing, activation))
 
-    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None) -> Tensor:
-        return self._timed("norms+swiglu", self._backend.add_norm)(stream, delta, weight)
+    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:
+        return self._timed("norms+swiglu", self._backend.add_norm)(stream, delta, weight, factor)
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         return self._timed("norms+swiglu", self._backend.activate)(gate_up, activation)

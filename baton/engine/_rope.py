@@ -13,10 +13,11 @@ class Rope:
     """A pair that does not turn has an angle of 0, so partial and absent RoPE need nothing of a back end."""
 
     def __init__(self, spec: ModelSpec, device: torch.device, max_model_len: int) -> None:
-        frequencies = torch.zeros(len(spec.ropes), 1, spec.head_dim // 2)
+        frequencies = torch.zeros(len(spec.ropes), 1, max(heads.head_dim for heads in spec.head_kinds) // 2)
         amplitudes = torch.ones_like(frequencies)
         for index, rope in enumerate(spec.ropes):
-            frequencies[index, :, : rope.dims // 2] = _frequencies(rope, max_model_len)
+            turning = rope.dims // 2 - rope.still_pairs
+            frequencies[index, :, :turning] = _frequencies(rope, max_model_len)[:turning]
             if isinstance(rope.scaling, YarnScaling | LongScaling):
                 amplitudes[index, :, : rope.dims // 2] = rope.scaling.attention_factor
         self._frequencies, self._amplitudes = frequencies.to(device), amplitudes.to(device)

@@ -40,15 +40,7 @@ class LongScaling:
     long_factors: tuple[float, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class ProportionalScaling:
-    """Only the first pairs turn, at the frequencies that they have in the whole head."""
-
-    pairs: int
-    factor: float
-
-
-_Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling | ProportionalScaling | None
+_Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongScaling | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +48,7 @@ class RopeSpec:
     dims: int  # How many of a head's first values turn. Value i is paired with value i + dims / 2.
     theta: float
     scaling: _Scaling = None
+    still_pairs: int = 0  # So many of the slowest pairs do not turn, and the others keep their frequencies.
 
 
 NO_ROPE = RopeSpec(dims=0, theta=1.0)
@@ -75,7 +68,8 @@ def read_rope(config: Config, rope: Config | None = None, *, may_be_partial: boo
     share = rope.number("partial_rotary_factor", 1.0)
     if rope.get("rope_type") == "proportional" and share <= 1:
         whole = read_rope(config, rope.only("rope_theta"))
-        return replace(whole, scaling=ProportionalScaling(int(share * whole.dims // 2), rope.number("factor", 1.0)))
+        still_pairs = whole.dims // 2 - int(share * whole.dims // 2)
+        return replace(whole, scaling=LinearScaling(rope.number("factor", 1.0)), still_pairs=still_pairs)
     if share != 1 and not may_be_partial:
         raise StartupError(
             "Partial RoPE is not supported in this family. Use a model whose partial_rotary_factor is 1."

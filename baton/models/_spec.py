@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from baton.core import MOST_RANKS, KVShape, Sampling, Shard, StartupError, StateShape, Window
+from baton.core import MOST_RANKS, KVShape, OtherHeads, Sampling, Shard, StartupError, StateShape, Window
 from baton.models._config import Config, read_json_object
 from baton.models._decoder import Decoder, LayerSpec, MlpSpec
 from baton.models._rope import RopeSpec
@@ -64,7 +64,10 @@ class ModelSpec(Decoder):
     def kv_shape(self, dtype: str) -> KVShape:
         if dtype not in _ITEM_BYTES:
             raise StartupError(f"The dtype {dtype!r} is not supported. Use float32 or bfloat16.")
-        return KVShape(len(self.kv_layers), self.kv_heads, self.head_dim, _ITEM_BYTES[dtype], state=self.state_shape)
+        places = frozenset(place for place, index in enumerate(self.kv_layers) if self.layers[index].attention.heads)
+        usual, *others = self.head_kinds
+        other = OtherHeads(places, *others[0]) if others else None
+        return KVShape(len(self.kv_layers), *usual, _ITEM_BYTES[dtype], state=self.state_shape, other=other)
 
     @property
     def state_shape(self) -> StateShape | None:
@@ -178,7 +181,7 @@ def _parse(config: Config, generation: Config) -> ModelSpec:
     family, text = find_family(config), config.section("text_config")
     quantisation = read_quantisation(config) or read_quantisation(text)
     for each in config, text:
-        _refuse_unsupported(each)
+        _refuse_unsupported(each.with_values(dict.fromkeys(family.own_keys)))
     dtype = config.get("dtype") or config.get("torch_dtype") or ("bfloat16" if quantisation else "float32")
     decoder = family.describe(config)
     return ModelSpec(

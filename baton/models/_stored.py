@@ -17,10 +17,11 @@ from baton.models.quantisation import Quantisation, assemble, weight_name
 _PIECE_BYTES = 1 << 20
 # Where the text model lies beside a vision tower, as one or another release of transformers writes it.
 _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
-# What reads images or drafts tokens, what older releases stored and now compute, an 8-bit KV cache's scales, and a
-# trainer's state.
+# What reads images or sound or drafts tokens, what older releases stored and now compute, an 8-bit KV cache's scales,
+# and a trainer's state.
 _SKIPPED = re.compile(
     r"(model\.)?(vision_tower|multi_modal_projector|mm_projector|visual|mtp)\..*"
+    r"|(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\..*"
     r"|.*\.(rotary_emb\..*|[kv]+_scale|_extra_state)"
 )
 _BESIDE_DECODER = re.compile(r"model\.\w*(head|score|vision|visual|audio|projector)")
@@ -68,7 +69,11 @@ def check_index(spec: ModelSpec, folder: Path) -> None:
 
 
 def unused_tensors(spec: ModelSpec, names: Collection[str]) -> set[str]:
-    return {name for name in names - stored_shapes(spec).keys() - {HEAD} if not _SKIPPED.fullmatch(name)}
+    unread = names - stored_shapes(spec).keys() - {HEAD}
+    # Layers that read another's KV may still be stored with the weights for their own.
+    readers = (index for index, layer in enumerate(spec.layers) if layer.attention.kv_from is not None)
+    idle = tuple(f"model.layers.{index}.self_attn.{side}_" for index in readers for side in "kv")
+    return {name for name in unread if not (_SKIPPED.fullmatch(name) or name.startswith(idle))}
 
 
 def is_skipped(key: str) -> bool:

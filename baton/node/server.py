@@ -66,7 +66,7 @@ class Node:
     ) -> None:
         """Both are called on the model's thread. A draft model is whole, and runs on this rank alone."""
         self.tasks = Tasks()
-        own_shape = replace(identity.kv_shape, heads=len(identity.shard.kv_heads(identity.kv_shape.heads)))
+        own_shape = identity.kv_shape.sharded(identity.shard)
         self.core = NodeCore(identity.role, identity.config, secrets.token_hex(8), own_shape)
         self._identity = identity
         self._load_draft = load_draft

@@ -52,7 +52,8 @@ def test_four_ranks_that_share_two_kv_heads_give_the_same_logprobs(tmp_path_fact
 
 
 def test_the_parameter_count_is_that_of_the_text_model_in_transformers(folder):
-    parameters = reference_model(folder).named_parameters()
+    model = reference_model(folder)
+    parameters = [*model.named_parameters(), *(each for each in model.named_buffers() if "layer_scalar" in each[0])]
     count = sum(each.numel() for name, each in parameters if not re.search("vision|visual|projector", name))
     assert ModelSpec.read(folder).parameter_count == count
 

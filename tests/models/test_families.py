@@ -21,6 +21,7 @@ SIZES = {
 EXPERTS = {"num_local_experts": 16, "moe_intermediate_size": 32}
 LONG = {"type": "longrope", "short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
 MINISTRAL3 = {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}
+GEMMA4 = {"vocab_size_per_layer_input": SIZES["vocab_size"]}
 # With keys that transformers 5 reads and no longer writes, and without those that it has defaults for.
 OLDER = [
     *((name, {}) for name in ("llama", "qwen2", "qwen3", "mistral", "ministral", "gemma2", "gemma3_text", "phi3")),
@@ -33,6 +34,9 @@ OLDER = [
     ("ministral3", {"rope_parameters": MINISTRAL3}),
     ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 3}),
     ("gemma3_text", {"rope_theta": 5e5, "rope_local_base_freq": 50.0}),
+    ("gemma4_text", GEMMA4 | {"num_global_key_value_heads": 2, "num_kv_shared_layers": 4, "use_double_wide_mlp": True}),
+    ("gemma4_text", GEMMA4 | {"attention_k_eq_v": True, "layer_types": ["sliding_attention"] * 12}),
+    ("gemma4_unified_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     ("phi3", {"rope_scaling": LONG, "partial_rotary_factor": 0.75, "max_position_embeddings": 131072}),
     ("smollm3", {"no_rope_layer_interval": 3, "use_sliding_window": True, "sliding_window": 64}),
 ]
@@ -50,7 +54,7 @@ PUBLISHED = {
     "Qwen--Qwen3.5-27B": 26.9,
     "Qwen--Qwen3.5-35B-A3B": 34.7,
     "deepseek-ai--DeepSeek-V3": "DeepseekV3ForCausalLM",
-    "google--gemma-4-26B-A4B": "Gemma4ForConditionalGeneration",
+    "google--gemma-4-26B-A4B": 25.2,
 }
 
 
@@ -94,6 +98,11 @@ def test_a_token_uses_only_some_of_a_mixture(read):
         ("gemma2", {"hidden_activation": "relu"}, "activation 'relu'.*hidden_activation"),
         ("gemma2", {"layer_types": ["linear_attention"] * 12}, "layer type 'linear_attention'"),
         ("gemma2", {"layer_types": ["sliding_attention"]}, "1 values for 12 layers"),
+        ("gemma4_text", GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", GEMMA4 | {"per_layer_config": {"03": {"sliding_window": 9}}}, "sliding_window is not supp"),
+        ("gemma4_text", GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 8}, "num_global_key_value"),
+        ("gemma4_text", GEMMA4 | {"num_kv_shared_layers": 7}, "no layer of full_attention with KV of its own"),
+        ("gemma4_text", {}, "vocab_size_per_layer_input"),
         ("mistral", {"sliding_window": 0}, "sliding_window must be a positive number"),
         ("mistral3", {"text_config": SIZES | {"model_type": "mistral4"}}, "text model mistral4"),
         ("mistral3", {"text_config": SIZES | {"quantization_config": {"quant_method": "hqq"}}}, "hqq"),

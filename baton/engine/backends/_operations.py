@@ -44,6 +44,11 @@ class Stack(NamedTuple):
     biases: Tensor | None  # [projections, outputs], in float32 on the device.
 
 
+class Experts(Protocol):
+    def __call__(self, x: Tensor, scored: Tensor | None = None, gains: Tensor | None = None, /) -> Tensor:
+        """The router reads `scored`, if that is given, in place of `x`. `gains` multiply each expert's result."""
+
+
 class HeadNorms(NamedTuple):
     """The weights of an RMSNorm over the queries, and of one over the keys."""
 
@@ -54,7 +59,7 @@ class HeadNorms(NamedTuple):
 class Angles(NamedTuple):
     """What depends on a step's positions. RoPE turns value i of every head with value i + head_dim / 2."""
 
-    cos: Tensor  # [kinds of RoPE, rows, head_dim / 2]
+    cos: Tensor  # [kinds of RoPE, rows, half the widest head]. A narrower head takes the first ones.
     sin: Tensor
     query_scales: Tensor | None = None  # [rows]
 
@@ -69,6 +74,8 @@ class AttentionLayer(NamedTuple):
     window: int | None = None  # The query at p sees p - window + 1 to p. Slots before that may hold anything.
     soft_cap: float | None = None
     sinks: Tensor | None = None  # [heads]. exp(sink) joins each softmax's sum, neither scaled nor capped.
+    kv_projections: int = 2  # With 1, the keys are the values too. With 0, another layer has written the KV.
+    value_norm: bool = False  # An RMSNorm with no weight, over each head alone.
 
 
 class Attention(Protocol):
@@ -77,7 +84,8 @@ class Attention(Protocol):
     def __call__(self, layer: AttentionLayer, qkv: Tensor) -> Tensor:
         """Apply RoPE, write the keys and values to the cache, and attend. `qkv` may be overwritten.
 
-        [rows, (heads + 2 * kv_heads) * head_dim] to [rows, heads * head_dim].
+        [rows, (heads + kv_projections * kv_heads) * head_dim] to [rows, heads * head_dim]. The KV heads and
+        their size are those of the layer's place in the cache.
         """
 
 
@@ -107,16 +115,17 @@ class Backend(Protocol):
 
     def table(self, weight: Matrix) -> Table: ...
 
-    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Linear:
+    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Experts:
         """A whole mixture of experts, from [rows, hidden] to the same: each row's weighted sum of its experts' MLPs.
 
         The router's scores are float32. A call reads only the experts that its rows choose.
         """
 
-    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None) -> Tensor:
+    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:
         """Add `delta` to the residual stream in place, and return the stream's RMSNorm, or with no `weight` its copy.
 
-        With no `delta`, `stream` may be any activation. That is how a sublayer's result is normed.
+        With no `delta`, `stream` may be any activation. That is how a sublayer's result is normed. With one,
+        `factor` multiplies the stream after the sum.
         """
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:

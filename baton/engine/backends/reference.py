@@ -14,8 +14,8 @@ from baton.engine.backends._operations import (
     Angles,
     Attention,
     AttentionLayer,
+    Experts,
     HeadNorms,
-    Linear,
     Matrix,
     Recurrence,
     Stack,
@@ -53,14 +53,15 @@ class TorchBackend:
     def table(self, weight: Matrix) -> TorchLinear:
         return self.linear(weight, None)
 
-    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Linear:
+    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Experts:
         (score,) = TorchBackend(self._spec, self._cache, torch.float32)._linears(router)
         widen, narrow = self._linears(gate_up), self._linears(down)
 
-        def mix(x: Tensor) -> Tensor:
-            scores = score(x)
+        def mix(x: Tensor, scored: Tensor | None = None, gains: Tensor | None = None) -> Tensor:
+            scores = score(x if scored is None else scored)
             best, chosen = scores.topk(routing.active)
             weights = best.softmax(1) if routing.renormalised else scores.softmax(1).gather(1, chosen)
+            weights = weights if gains is None else weights * gains[chosen]
             out = torch.zeros_like(x)
             for expert in chosen.unique().tolist():
                 rows, places = torch.where(chosen == expert)
@@ -70,9 +71,9 @@ class TorchBackend:
 
         return mix
 
-    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None) -> Tensor:
+    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:
         if delta is not None:
-            stream += delta
+            stream.add_(delta).mul_(factor)
         if weight is None:
             return stream.clone()
         return functional.rms_norm(stream, weight.shape, weight, self._spec.norm_eps)
@@ -95,7 +96,7 @@ class TorchBackend:
         return qkv
 
     def attention(self, batch: Batch, angles: Angles) -> Attention:
-        spec, shape, size, dtype = self._spec, self._cache.shape, self._cache.block_size, self._matmul_dtype
+        spec, size, dtype = self._spec, self._cache.block_size, self._matmul_dtype
 
         @functools.cache
         def contexts(window: int | None) -> tuple[list[Tensor], list[Tensor], Tensor]:
@@ -112,19 +113,25 @@ class TorchBackend:
             return slots, masks, torch.cat(new_slots)
 
         def rotate(x: Tensor, rope: int) -> Tensor:
-            (first, second), cos, sin = x.chunk(2, dim=-1), angles.cos[rope], angles.sin[rope]
+            first, second = x.chunk(2, dim=-1)
+            cos, sin = (each[rope, :, : first.shape[-1]] for each in (angles.cos, angles.sin))
             return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
         def attend(layer: AttentionLayer, qkv: Tensor) -> Tensor:
-            heads = qkv.view(len(qkv), -1, spec.head_dim).transpose(0, 1)  # [heads, rows, head_dim]
-            queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads])
+            shape = self._cache.shape.of_layer(layer.number)
+            heads = qkv.view(len(qkv), -1, shape.head_dim).transpose(0, 1)  # [heads, rows, head_dim]
+            queries, *projected = heads.split([spec.heads, *[shape.heads] * layer.kv_projections])
             if norms := layer.norms:
-                queries, keys = self.add_norm(queries, None, norms.query), self.add_norm(keys, None, norms.key)
+                queries = self.add_norm(queries, None, norms.query)
             if angles.query_scales is not None:
                 queries = queries * angles.query_scales[:, None]
             queries = rotate(queries, layer.rope).to(dtype)
             pages, (seen_slots, masks, new_slots) = self._cache.layer(layer.number), contexts(layer.window)
-            pages[:, :, new_slots] = to_rows(torch.stack([rotate(keys, layer.rope), values]), shape, pages.dtype)
+            if projected:
+                keys, values = self.add_norm(projected[0], None, norms.key if norms else None), projected[-1]
+                if layer.value_norm:
+                    values = functional.rms_norm(values, [shape.head_dim], eps=spec.norm_eps)
+                pages[:, :, new_slots] = to_rows(torch.stack([rotate(keys, layer.rope), values]), shape, pages.dtype)
             outputs: list[Tensor] = []
             for span, slots, mask in zip(batch.spans, seen_slots, masks, strict=True):
                 key, value = from_rows(pages.index_select(2, slots), shape).to(dtype).split(1)

@@ -16,7 +16,7 @@
 INLINE void rotate(const Attention *a, long row, float *head, const float *norm_weight, float scale) {
     if (norm_weight) normalise(head, head, norm_weight, a->head_dim, a->eps);
     long half = a->head_dim / 2;
-    const float *restrict cos = a->cos + row * half, *restrict sin = a->sin + row * half;
+    const float *restrict cos = a->cos + row * a->angles, *restrict sin = a->sin + row * a->angles;
     for (long d = 0; d < half; d++) {
         float x = head[d], y = head[half + d];
         head[d] = (x * cos[d] - y * sin[d]) * scale;
@@ -29,6 +29,13 @@ INLINE void store_token(const Attention *a, Cursor *cursor, const float *head) {
     BY_FORMAT(a, write_row, slot, head, a->head_dim);
 }
 
+/* The value may also be the key, so it is left as it is. */
+INLINE void store_normed(const Attention *a, Cursor *cursor, const float *value) {
+    float normed[a->head_dim], scale = 1 / sqrtf(sum_squares(value, a->head_dim) / a->head_dim + a->eps);
+    for (long d = 0; d < a->head_dim; d++) normed[d] = value[d] * scale;
+    store_token(a, cursor, normed);
+}
+
 /* The queries also take the softmax's scale here. */
 KERNEL __attribute__((noinline)) void rotate_and_store(const void *job, long index, float *scratch) {
     const Attention *a = job;
@@ -39,10 +46,13 @@ KERNEL __attribute__((noinline)) void rotate_and_store(const void *job, long ind
         float scale = a->query_scales ? a->scale * a->query_scales[row] : a->scale;
         for (long head = kv_head * group; head < (kv_head + 1) * group; head++)
             rotate(a, row, qkv_head(a, row, head), a->q_norm, scale);
+        if (!a->kv_projections) continue;
         float *key = qkv_head(a, row, a->heads + kv_head);
+        const float *value = key + (a->kv_projections - 1) * a->kv_heads * a->head_dim;
+        if (a->value_norm) store_normed(a, &values, value);
+        else store_token(a, &values, value);
         rotate(a, row, key, a->k_norm, 1);
         store_token(a, &keys, key);
-        store_token(a, &values, key + a->kv_heads * a->head_dim);
     }
 }
 

@@ -32,12 +32,12 @@ typedef struct {
     long rows;
 } Matmul;
 
-/* x += delta, unless that is null. Then out = RMSNorm(x), or x if the weight is null. */
+/* x = (x + delta) * factor, unless delta is null. Then out = RMSNorm(x), or x if the weight is null. */
 typedef struct {
     float *out, *x;
     const float *delta, *weight;
     long rows, width;
-    float eps;
+    float eps, factor;
 } Norm;
 
 /* An RMSNorm over all of a row's queries, and one over all its keys, in two calls. With no `ranks`, it writes their
@@ -70,6 +70,8 @@ typedef struct {
     long rows, active;
     int renormalised;
     Activation activation;
+    const float *scored; /* What the router reads, of the same shape as x. */
+    const float *gains;  /* For each expert, or null. */
 } Mixture;
 
 /* Consecutive rows that hold consecutive tokens of one sequence, whose block table starts at `blocks[table]`.
@@ -81,10 +83,10 @@ typedef struct {
 /* One layer's attention: normalise and rotate q and k in place, store k and v, and attend causally. */
 typedef struct {
     float *out;                   /* [rows, heads, head_dim] */
-    float *qkv;                   /* [rows, heads + 2 * kv_heads, head_dim] */
+    float *qkv;                   /* [rows, heads + kv_projections * kv_heads, head_dim] */
     void *pages;                  /* [key or value, kv_heads, pool_slots, row], as kv_rows.h says */
     const float *q_norm, *k_norm; /* [head_dim], or null */
-    const float *cos, *sin;       /* [rows, head_dim / 2] */
+    const float *cos, *sin;       /* [rows, angles], of which a head takes the first head_dim / 2 */
     const Span *spans;
     const int64_t *blocks;
     long span_count, heads, kv_heads, head_dim, block_size, pool_slots;
@@ -94,6 +96,8 @@ typedef struct {
     const float *sinks;        /* [heads], or null. A sink is one more score in a head's softmax, with no value. */
     long window;               /* The tokens that a query sees, its own included, or 0 for all. */
     float scale, cap;          /* Scores are scaled, and then become cap * tanh(score / cap), unless that is 0. */
+    long angles, kv_projections; /* The second and `value_norm` are as in `AttentionLayer`. */
+    int value_norm;
 } Attention;
 
 /* As in `baton.engine._batch`. A source below 0 is none, and a span with no rows does nothing. */

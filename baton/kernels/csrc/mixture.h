@@ -32,7 +32,8 @@ INLINE void route(const Mixture *m, long row, const float *scores, Choice *lists
     for (long i = 0; i < (m->renormalised ? m->active : experts); i++)
         total += expf((m->renormalised ? best : scores)[i] - best[0]);
     for (long k = 0; k < m->active; k++)
-        lists[chosen[k] * m->rows + counts[chosen[k]] - 1].weight = expf(best[k] - best[0]) / total;
+        lists[chosen[k] * m->rows + counts[chosen[k]] - 1].weight =
+            expf(best[k] - best[0]) / total * (m->gains ? m->gains[chosen[k]] : 1);
 }
 
 KERNEL void gather_rows(const void *job, long index, float *scratch) {
@@ -58,7 +59,7 @@ KERNEL bool mixture(const Mixture *m, int threads) {
     Choice *lists = malloc(experts * m->rows * sizeof(Choice));
     float *rows = malloc(m->rows * (hidden + 3 * width + experts) * sizeof(float));
     float *wide = rows + m->rows * hidden, *active = wide + m->rows * 2 * width, *scores = active + m->rows * width;
-    bool done = lists && rows && linear(&(Linear){scores, m->x, m->router, m->rows}, threads);
+    bool done = lists && rows && linear(&(Linear){scores, m->scored, m->router, m->rows}, threads);
     memset(counts, 0, sizeof counts);
     memset(m->out, 0, m->rows * hidden * sizeof(float));
     for (long row = 0; done && row < m->rows; row++) route(m, row, scores + row * experts, lists, counts);

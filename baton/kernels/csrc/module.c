@@ -123,17 +123,18 @@ static PyObject *replay(PyObject *module, PyObject *calls) {
 EXPORT(linear, Linear, "O&O&O&l", ADDRESS(out), ADDRESS(x), ADDRESS(projection), &job.rows)
 EXPORT(pack_integers, Matmul, "O&O&O&lLLL", ADDRESS(x), ADDRESS(w.panels), ADDRESS(w.units), &job.rows, &job.w.columns,
        &job.w.depth, &job.w.section)
-EXPORT(mixture, Mixture, "O&O&O&O&O&llp(ffff)", ADDRESS(out), ADDRESS(x), ADDRESS(router), ADDRESS(gate_up),
-       ADDRESS(down), &job.rows, &job.active, &job.renormalised, ACTIVATION)
-EXPORT(norm, Norm, "O&O&O&O&llf", ADDRESS(out), ADDRESS(x), ADDRESS(delta), ADDRESS(weight), &job.rows, &job.width,
-       &job.eps)
+EXPORT(mixture, Mixture, "O&O&O&O&O&llp(ffff)O&O&", ADDRESS(out), ADDRESS(x), ADDRESS(router), ADDRESS(gate_up),
+       ADDRESS(down), &job.rows, &job.active, &job.renormalised, ACTIVATION, ADDRESS(scored), ADDRESS(gains))
+EXPORT(norm, Norm, "O&O&O&O&llff", ADDRESS(out), ADDRESS(x), ADDRESS(delta), ADDRESS(weight), &job.rows, &job.width,
+       &job.eps, &job.factor)
 EXPORT(wide_norm, WideNorm, "O&O&O&O&llllf", ADDRESS(qkv), ADDRESS(squares), ADDRESS(weights[0]), ADDRESS(weights[1]),
        &job.rows, &job.widths[0], &job.widths[1], &job.ranks, &job.eps)
 EXPORT(activate, Activate, "O&O&ll(ffff)", ADDRESS(out), ADDRESS(x), &job.rows, &job.width, ACTIVATION)
-EXPORT(attention, Attention, "O&O&O&O&O&O&O&O&O&llllllpifO&O&lff", ADDRESS(out), ADDRESS(qkv), ADDRESS(pages),
+EXPORT(attention, Attention, "O&O&O&O&O&O&O&O&O&llllllpifO&O&lffllp", ADDRESS(out), ADDRESS(qkv), ADDRESS(pages),
        ADDRESS(q_norm), ADDRESS(k_norm), ADDRESS(cos), ADDRESS(sin), ADDRESS(spans), ADDRESS(blocks), &job.span_count,
        &job.heads, &job.kv_heads, &job.head_dim, &job.block_size, &job.pool_slots, &job.bfloat16, &job.eight_bits,
-       &job.eps, ADDRESS(query_scales), ADDRESS(sinks), &job.window, &job.scale, &job.cap)
+       &job.eps, ADDRESS(query_scales), ADDRESS(sinks), &job.window, &job.scale, &job.cap, &job.angles,
+       &job.kv_projections, &job.value_norm)
 EXPORT(recurrence, Recurrence, "O&O&O&O&O&O&O&O&O&lllllllf", ADDRESS(out), ADDRESS(x), ADDRESS(gates), ADDRESS(states),
        ADDRESS(taps), ADDRESS(rates), ADDRESS(biases), ADDRESS(norm), ADDRESS(spans), &job.span_count, &job.slot_floats,
        &job.key_heads, &job.group, &job.key_dim, &job.value_dim, &job.tap_count, &job.eps)

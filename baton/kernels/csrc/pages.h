@@ -37,5 +37,5 @@ INLINE long window_start(const Attention *a, long position) {
 
 /* Head `head` of a row of qkv, counting the query heads, then the key heads, then the value heads. */
 INLINE float *qkv_head(const Attention *a, long row, long head) {
-    return a->qkv + (row * (a->heads + 2 * a->kv_heads) + head) * a->head_dim;
+    return a->qkv + (row * (a->heads + a->kv_projections * a->kv_heads) + head) * a->head_dim;
 }

@@ -25,7 +25,7 @@ KERNEL void norm_rows(const void *job, long index, float *scratch) {
     FOR_TASK_ROWS(row, index, n->rows) {
         float *x = n->x + row * n->width, *out = n->out + row * n->width;
         if (n->delta)
-            for (long i = 0; i < n->width; i++) x[i] += n->delta[row * n->width + i];
+            for (long i = 0; i < n->width; i++) x[i] = (x[i] + n->delta[row * n->width + i]) * n->factor;
         if (n->weight) normalise(out, x, n->weight, n->width, n->eps);
         else memcpy(out, x, n->width * sizeof(float));
     }

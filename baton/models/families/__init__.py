@@ -8,6 +8,7 @@ from baton.models._config import Config
 from baton.models._decoder import Decoder
 from baton.models.families import (
     _gemma,
+    _gemma4,
     _gpt_oss,
     _granite,
     _llama,
@@ -45,6 +46,10 @@ FAMILIES = (
     Family("gemma2", "Gemma2ForCausalLM", _gemma.gemma2),
     Family("gemma3_text", "Gemma3ForCausalLM", _gemma.gemma3),
     Family("gemma3", "Gemma3ForConditionalGeneration", _gemma.gemma3_with_vision),
+    Family("gemma4_text", "Gemma4ForCausalLM", _gemma4.gemma4, _gemma4.OWN_KEYS),
+    Family("gemma4", "Gemma4ForConditionalGeneration", _gemma4.gemma4_with_vision, _gemma4.OWN_KEYS),
+    Family("gemma4_unified_text", "Gemma4UnifiedForCausalLM", _gemma4.unified, _gemma4.OWN_KEYS),
+    Family("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", _gemma4.unified_with_vision, _gemma4.OWN_KEYS),
     Family("phi3", "Phi3ForCausalLM", _phi.phi3),
     Family("granite", "GraniteForCausalLM", _granite.granite),
     Family("granitemoe", "GraniteMoeForCausalLM", _granite.granite_moe),

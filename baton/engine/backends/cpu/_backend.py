@@ -12,6 +12,7 @@ from baton.engine.backends._operations import (
     Angles,
     Attention,
     AttentionLayer,
+    Experts,
     HeadNorms,
     Linear,
     Matrix,
@@ -44,6 +45,8 @@ class NativeBackend:
         self._bfloat16 = cache.pages.dtype == torch.bfloat16
         self._in_integers = self._bfloat16 and variant in INTEGER_KERNELS
         self._layers = [(pages.data_ptr(), pages.shape[2]) for pages in map(cache.layer, range(cache.shape.layers))]
+        shapes = map(cache.shape.of_layer, range(cache.shape.layers))
+        self._head_kinds = {(shape.heads, shape.head_dim) for shape in shapes}
         self._arena = arena
         self._stacked: list[PanelLinear] = []  # The kernels know these only by their addresses.
         self._wide = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim)  # All the queries, and all the keys.
@@ -56,24 +59,25 @@ class NativeBackend:
     def table(self, weight: Matrix) -> PanelLinear:
         return self._packed(weight, None)
 
-    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Linear:
+    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Experts:
         kernels, (_, hidden) = self._kernels, router.weights[0].shape
         stacks = [self._stack(router, self._in_floats), *(self._stack(each, self._packed) for each in (gate_up, down))]
 
-        def mix(x: Tensor) -> Tensor:
+        def mix(x: Tensor, scored: Tensor | None = None, gains: Tensor | None = None) -> Tensor:
             rows = x.shape[0]
             out = kernels.output(rows, hidden)
             operands = (out.data_ptr(), address(x, rows, hidden), *(stack.data_ptr() for stack in stacks))
-            kernels.call(native.mixture, *operands, rows, routing.active, routing.renormalised, activation)
+            steering = address(x if scored is None else scored, rows, hidden), address(gains, routing.experts)
+            kernels.call(native.mixture, *operands, rows, routing.active, routing.renormalised, activation, *steering)
             return out
 
         return mix
 
-    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None) -> Tensor:
+    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:
         rows, width = stream.shape
         out = self._kernels.output(rows, width)
         operands = (address(stream, rows, width), address(delta, rows, width), address(weight, width))
-        self._kernels.call(native.norm, out.data_ptr(), *operands, rows, width, self._spec.norm_eps)
+        self._kernels.call(native.norm, out.data_ptr(), *operands, rows, width, self._spec.norm_eps, factor)
         return out
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
@@ -93,29 +97,33 @@ class NativeBackend:
 
     def attention(self, batch: Batch, angles: Angles) -> Attention:
         spec, cache, kernels = self._spec, self._cache, self._kernels
-        rows, dim = len(batch.tokens), spec.head_dim
-        limit = max(2, _TASK_FLOATS * spec.kv_heads // (spec.heads * dim))
-        spans = kernels.input("spans", torch.from_numpy(np.array(list(_kernel_spans(batch, limit)), np.int64)))
+        rows, angle_count = len(batch.tokens), angles.cos.shape[2]
+        spans_of: dict[tuple[int, int], Tensor] = {}
+        for kv_heads, dim in self._head_kinds:
+            own = np.array(list(_kernel_spans(batch, max(2, _TASK_FLOATS * kv_heads // (spec.heads * dim)))), np.int64)
+            spans_of[kv_heads, dim] = kernels.input(f"spans {kv_heads} {dim}", torch.from_numpy(own))
         blocks = kernels.input("blocks", batch.blocks)
         window_blocks = kernels.input("window blocks", batch.window_blocks) if cache.shape.window else blocks
         cos, sin = kernels.input("cos", angles.cos), kernels.input("sin", angles.sin)
         scales = None if angles.query_scales is None else kernels.input("scales", angles.query_scales)
-        sizes = (len(spans), spec.heads, spec.kv_heads, dim, cache.block_size)
 
         def attend(layer: AttentionLayer, qkv: Tensor) -> Tensor:
-            out, (pages, slots) = kernels.output(rows, spec.heads * dim), self._layers[layer.number]
+            (pages, slots), shape = self._layers[layer.number], cache.shape.of_layer(layer.number)
+            kv_heads, dim = shape.heads, shape.head_dim
+            if dim > 2 * angle_count:
+                raise ValueError(f"a head of {dim} needs more than {angle_count} angles")
+            out, spans = kernels.output(rows, spec.heads * dim), spans_of[kv_heads, dim]
             kernels.call(
                 native.attention,
                 out.data_ptr(),
-                address(qkv, rows, (spec.heads + 2 * spec.kv_heads) * dim),
+                address(qkv, rows, (spec.heads + layer.kv_projections * kv_heads) * dim),
                 pages,
                 *(address(weight, dim) for weight in layer.norms or (None, None)),
-                address(cos[layer.rope], rows, dim // 2),
-                address(sin[layer.rope], rows, dim // 2),
+                address(cos[layer.rope], rows, angle_count),
+                address(sin[layer.rope], rows, angle_count),
                 spans.data_ptr(),
                 (window_blocks if layer.window else blocks).data_ptr(),
-                *sizes,
-                slots,
+                *(len(spans), spec.heads, kv_heads, dim, cache.block_size, slots),
                 self._bfloat16,
                 _EIGHT_BITS[cache.shape.kv_dtype],
                 spec.norm_eps,
@@ -124,6 +132,9 @@ class NativeBackend:
                 layer.window or 0,
                 layer.scale,
                 layer.soft_cap or 0,
+                angle_count,
+                layer.kv_projections,
+                layer.value_norm,
             )
             return out
 

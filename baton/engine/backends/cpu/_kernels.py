@@ -70,7 +70,7 @@ class Kernels:
         self._calls = calls
         try:
             result = compute(x)
-            self.call(native.norm, x.data_ptr(), address(result, *x.shape), 0, 0, *x.shape, 0)  # This only copies.
+            self.call(native.norm, x.data_ptr(), address(result, *x.shape), 0, 0, *x.shape, 0, 1)  # A mere copy.
         finally:
             self._calls = None
         self._recordings[len(x)] = b"".join(calls)

@@ -13,14 +13,15 @@ from baton.engine.backends._operations import (
     Angles,
     Attention,
     AttentionLayer,
+    Experts,
     HeadNorms,
-    Linear,
     Matrix,
     Recurrence,
     Stack,
 )
-from baton.engine.backends.cuda._layout import Sections, Sizes, TileShape
-from baton.engine.backends.cuda.triton import _attention, _pointwise
+from baton.engine.backends.cuda._layout import Sections, Sizes
+from baton.engine.backends.cuda.triton import _pointwise
+from baton.engine.backends.cuda.triton._attention_launches import AttentionLaunches
 from baton.engine.backends.cuda.triton._launches import activate, by_rows
 from baton.engine.backends.cuda.triton._mixture import Mixture
 from baton.engine.backends.cuda.triton._quantised import PackedWeights, QuantisedLinear
@@ -67,32 +68,8 @@ class TritonBackend:
     def __init__(self, spec: ModelSpec, cache: PagedCache) -> None:
         self._spec = spec
         self._pages = cache.pages
-        stored = cache.pages.dtype if cache.shape.kv_dtype == "auto" else torch.int8
-        self._planes = [tuple(cache.layer(number).view(stored)) for number in range(cache.shape.layers)]
-        pad, keys, tile_queries, part_queries = TileShape.of(spec, cache.pages.itemsize)
-        shared = {
-            "HEADS": spec.heads,
-            "GROUP": spec.heads // spec.kv_heads,
-            "DIM": spec.head_dim,
-            "KV_DTYPE": cache.shape.kv_dtype,
-            "BLOCK_SIZE": cache.block_size,
-            "KEYS": keys,
-            "PAD": pad,
-            "num_stages": 3,
-        }
-        self._for_tiles = shared | {"QUERIES": tile_queries, "num_warps": 8 if tile_queries >= 128 else 4}
-        self._for_parts = shared | {"QUERIES": part_queries, "num_warps": 4}
-        self._for_merges = {"HEADS": spec.heads, "DIM": spec.head_dim, "PARTS": 16, "PAD": pad}
-        self._for_rotation = {
-            "EPS": spec.norm_eps,
-            "HEADS": spec.heads,
-            "KV_HEADS": spec.kv_heads,
-            "HALF": spec.head_dim // 2,
-            "KV_DTYPE": cache.shape.kv_dtype,
-            "BLOCK_SIZE": cache.block_size,
-            "PAD": pad // 2,
-        }
-        self._rotated_rows = max(1, 2048 // pad)
+        self._shape = cache.shape
+        self._launches = {tuple(heads): AttentionLaunches(spec, heads, cache) for heads in spec.head_kinds}
         self._widths = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim  # Of a row's queries, and its keys.
         # The current step's, so that its padding makes no mixture read an expert.
         self._tables = cache.pages.new_empty(0, dtype=torch.int32)
@@ -107,21 +84,22 @@ class TritonBackend:
     def table(self, weight: Matrix) -> DeviceLinear | QuantisedLinear:
         return self.linear(weight, None)
 
-    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Linear:
+    def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Experts:
         mixture = Mixture(router, gate_up, down, routing, activation, self._pages)
 
-        def mix(x: Tensor) -> Tensor:
-            _check_dense(x)
+        def mix(x: Tensor, scored: Tensor | None = None, gains: Tensor | None = None) -> Tensor:
+            _check_dense(x, scored)
             # The last layer has only the wanted rows. Those are all of a padded step's, so the tables still fit.
-            return mixture(x, self._tables)
+            return mixture(x, self._tables, scored, gains)
 
         return mix
 
-    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None) -> Tensor:
+    def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:
         _check_dense(stream, delta)
         count, width = stream.shape
         out = self._pages.new_empty(count, width)
-        by_rows(_pointwise.add_norm, count, width, out, stream, delta, weight, count, self._spec.norm_eps, width)
+        operands = (out, stream, delta, weight, count, self._spec.norm_eps, width)
+        by_rows(_pointwise.add_norm, count, width, *operands, factor=factor)
         return out
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
@@ -142,36 +120,14 @@ class TritonBackend:
 
     def attention(self, batch: Batch, angles: Angles) -> Attention:
         assert isinstance(batch, TaskBatch)
-        spec, sizes, at = self._spec, batch.sizes, batch.sections
-        self._tables = at.tables
-        # All layers use these in turn. No kernel writes a row of padding, which stays 0.
-        queries = self._pages.new_empty(sizes.rows, spec.heads * spec.head_dim)
-        out = torch.zeros_like(queries)
-        parts = angles.cos.new_empty(sizes.parts, spec.heads, spec.head_dim)
-        log_totals = angles.cos.new_empty(sizes.parts, spec.heads)
-        rotations = (-(-sizes.rows // self._rotated_rows), spec.heads + spec.kv_heads)
-        ropes = list(zip(angles.cos, angles.sin, strict=True))
+        self._tables = batch.sections.tables
+        step = batch.sizes, batch.sections, batch.window_blocks, angles
+        prepared = {heads: launches.prepare(*step) for heads, launches in self._launches.items()}
 
         def attend(layer: AttentionLayer, qkv: Tensor) -> Tensor:
-            norms, (cos, sin) = layer.norms, ropes[layer.rope]
             _check_dense(qkv)
-            inputs = (queries, *self._planes[layer.number])
-            slots, blocks = inputs[1].shape[1], batch.window_blocks if layer.window else at.blocks
-            rotation = (*(norms or (None, None)), cos, sin, angles.query_scales, at.positions, at.tables, blocks)
-            _pointwise.rotate_and_store[rotations](
-                *inputs, qkv, *rotation, sizes.rows, slots, ROWS=self._rotated_rows, **self._for_rotation
-            )
-            scoring = (layer.sinks, layer.scale, layer.window, layer.soft_cap)
-            if sizes.tiles:
-                _attention.attend[sizes.tiles, spec.kv_heads](
-                    out, None, *inputs, at.tiles, blocks, slots, *scoring, **self._for_tiles
-                )
-            if sizes.parts:
-                _attention.attend[sizes.parts, spec.kv_heads](
-                    parts, log_totals, *inputs, at.parts, blocks, slots, *scoring, **self._for_parts
-                )
-                _attention.merge[sizes.merges, spec.heads](out, parts, log_totals, at.merges, **self._for_merges)
-            return out
+            shape = self._shape.of_layer(layer.number)
+            return prepared[shape.heads, shape.head_dim](layer, qkv)
 
         return attend
 
