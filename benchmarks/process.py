@@ -1,11 +1,14 @@
 """For the benchmarks that read a model, or run an engine in a process of its own."""
 
+import ctypes
+import gc
 import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 from baton.core import BatonError
+from baton.launch.specs import find_folder
 
 
 def fetch_model(name: str) -> Path:
@@ -16,8 +19,8 @@ def fetch_model(name: str) -> Path:
 
 
 def model_folder(model: str) -> Path:
-    """`model` is a folder, or a name on the hub."""
-    return folder if (folder := Path(model).expanduser()).is_dir() else fetch_model(model)
+    """`model` is as `baton up` takes it."""
+    return find_folder(model)
 
 
 def peak_bytes() -> int:
@@ -29,3 +32,10 @@ def reset_peak() -> int:
     """Start the peak again from what is resident now, and return that."""
     Path("/proc/self/clear_refs").write_text("5")
     return peak_bytes()
+
+
+def resident_bytes() -> int:
+    """Of this process, once it has given back what it has freed. Mapped files do not count."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return 1024 * int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,10 +1,11 @@
-"""Finds a model's description alone, for those that run no model."""
+"""Finds a model, or its description alone, for those that start no cluster."""
 
 from pathlib import Path
 
 import huggingface_hub
 
 from baton.core import StartupError
+from baton.launch._download import find_model
 from baton.launch._gguf import GgufModel, is_gguf
 from baton.launch._hub import download
 from baton.models import ModelSpec
@@ -20,3 +21,8 @@ def find_spec(name: str) -> ModelSpec:
     if name.startswith(("/", ".", "~")) or name.endswith(".json"):
         raise StartupError(f"{name} does not exist. Name a model's config.json, its folder, or its name on the hub.")
     return ModelSpec.read_config(download(name, None, lambda: huggingface_hub.hf_hub_download(name, "config.json")))
+
+
+def find_folder(name: str) -> Path:
+    """With its weights."""
+    return find_model(name, None, needs_weights=True, for_chat=False)[0]

@@ -42,7 +42,9 @@ def _weights(model: Decoder, layers: Mapping[int, int]) -> Iterator[tuple[str, W
     def of_kind(kind: str, tree: object, times: int = 1) -> Iterator[tuple[str, Weight, int]]:
         return ((kind if len(weight.shape) > 1 else "plain", weight, times) for weight in weights_in(tree))
 
-    yield from of_kind("tables", model_weights(model, Shard()))
+    outer = model_weights(model, Shard())
+    yield from of_kind("tables", outer._replace(layer_inputs=outer.layer_inputs[:1]))
+    yield from of_kind("dense", outer.layer_inputs[1:])
     for index, times in layers.items():
         weights = layer_weights(model, index, Shard())
         yield from of_kind("plain", weights.router, times)

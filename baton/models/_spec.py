@@ -137,12 +137,12 @@ class ModelSpec(Decoder):
 
     def weight_bytes(self, number_bytes: int) -> Kinds[int]:
         """In a back end that keeps quantised weights so, and others in `number_bytes`."""
-        counts = self._weight_counts
+        counts = self.weight_counts
         sizes = [size.bytes(number_bytes) for size in self.quantisation.sizes] if self.quantisation else None
         return Kinds(*(round(count * size) for count, size in zip(counts, sizes or [number_bytes] * 3, strict=True)))
 
     @cached_property
-    def _weight_counts(self) -> Kinds[int]:
+    def weight_counts(self) -> Kinds[int]:
         return weight_counts(self)
 
     @cached_property

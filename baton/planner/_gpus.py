@@ -52,13 +52,13 @@ def calculate_costs(spec: ModelSpec, gpu: Gpu, link_gb_per_s: float, kv_bytes: i
     tables = table * (1 if spec.tied_embeddings else 2)
     routing = next((layer.mlp.routing for layer in spec.layers if layer.mlp.routing), None)
     share = routing.active / routing.experts if routing and routing.active < routing.experts else 0
-    read = spec.parameter_count - spec.vocab_size * layers * spec.layer_input_size  # That table is only looked up.
-    experts = (read - spec.active_parameter_count) / (1 - share)
+    table_bytes, dense, experts = spec.weight_bytes(_ITEM_BYTES)
+    head = table_bytes * table / spec.weight_counts.tables  # The other tables are only looked up.
     window = spec.window
     (kv_items, kv_share), (query_items, query_share) = _attended(spec, math.prod), _attended(spec, itemgetter(1))
     stored_items = sum(math.prod(spec.heads_of(spec.layers[index].attention)) for index in spec.kv_layers)
     return Costs(
-        step_s=(read - experts - tables + table) * _ITEM_BYTES * byte_s + layers * _LAYER_S,
+        step_s=(head + dense + experts * (not share)) * byte_s + layers * _LAYER_S,
         token_s=(spec.active_parameter_count - tables) * product_s,
         prefill_pair_s=2 * spec.heads * query_items * product_s,
         decode_context_s=kv_bytes * (kv_items / stored_items) * byte_s,  # Layers that share KV each read it.
@@ -67,7 +67,7 @@ def calculate_costs(spec: ModelSpec, gpu: Gpu, link_gb_per_s: float, kv_bytes: i
         all_reduce_s=2 * layers * gpu.hop_s,
         all_reduce_token_s=2 * layers * spec.hidden_size * _ITEM_BYTES / (1e9 * gpu.peer_gb_per_s * _PEER_SHARE),
         kv_heads=min(heads.kv_heads for heads in spec.head_kinds),
-        experts_s=experts * _ITEM_BYTES * byte_s,
+        experts_s=experts * bool(share) * byte_s,
         expert_share=share,
         state_s=2 * state.slot_bytes * byte_s if (state := spec.state_shape) else 0,
         window_tokens=window.tokens if window else 0,

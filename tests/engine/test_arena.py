@@ -39,7 +39,7 @@ def logits(folder, **settings):
 
 
 def pack(arena, values):
-    return arena.pack(matrix(values), lambda read, into: into.copy_(read), Part(tuple(values.shape), values.dtype))[0]
+    return arena.pack(matrix(values), lambda into: into.copy_(values), Part(tuple(values.shape), values.dtype))[0]
 
 
 @pytest.mark.parametrize("seed", [None, 3])

@@ -54,31 +54,43 @@ KERNEL void quantise_rows(const void *job, long index, float *scratch) {
         }
 }
 
+INLINE IntegerProduct section_product(const IntegerPlan *plan, Share share, long s, long panel, const Pair *weights) {
+    const Matmul *m = &plan->m;
+    long at = s * m->rows + share.row;
+    return (IntegerProduct){
+        .c = m->out + share.row * m->w.columns + panel * PANEL, .c_row_stride = m->w.columns,
+        .a = plan->pairs + at * SECTION_PAIRS, .a_row_stride = SECTION_PAIRS, .a_depth_stride = 1,
+        .a_units = plan->units + at, .b_units = m->w.units + s * m->w.columns + panel * PANEL,
+        .b = weights, .depth = section_pairs(m, s), .accumulate = s > 0,
+    };
+}
+
+INLINE void multiply_section(const IntegerPlan *plan, Share share, long s, IntegerProduct product) {
+    bool has_terms = SPARE_ADDERS && plan->terms;
+    long done = has_terms ? multiply_whole_tiles(product, plan->terms + s * plan->m.rows + share.row, share.rows) : 0;
+    product.ahead += done / TILE_ROWS * product.depth * product.ahead_step;
+    multiply_integers(product, done, share.rows);
+}
+
 KERNEL void integer_block(const void *job, long index, float *scratch) {
     const IntegerPlan *plan = job;
     const Matmul *m = &plan->m;
     Share share = take_share(&plan->shares, index);
-    for (long s = 0, at = share.row; s < section_count(m); s++, at += m->rows)
+    for (long s = 0; s < section_count(m); s++)
         for (long panel = share.first_panel; panel < share.last_panel; panel++) {
-            IntegerProduct product = {
-                .c = m->out + share.row * m->w.columns + panel * PANEL, .c_row_stride = m->w.columns,
-                .a = plan->pairs + at * SECTION_PAIRS, .a_row_stride = SECTION_PAIRS, .a_depth_stride = 1,
-                .a_units = plan->units + at, .b_units = m->w.units + s * m->w.columns + panel * PANEL,
-                .b = weight_panel(m, s, panel), .depth = section_pairs(m, s), .accumulate = s > 0,
-                .ahead = (const char *)weight_panel(m, s, panel + 1), .ahead_step = ahead_step(PANEL * 4, share.rows),
-            };
-            if (m->rows <= TILE_ROWS) {
-                product.ahead = (const char *)product.b + NEAR_BYTES, product.is_read_once = true;
-                multiply_integers(product, 0, share.rows);
+            IntegerProduct product = section_product(plan, share, s, panel, weight_panel(m, s, panel));
+            product.ahead = (const char *)weight_panel(m, s, panel + 1);
+            product.ahead_step = ahead_step(PANEL * 4, share.rows);
+            if (m->rows > TILE_ROWS) {
+                multiply_section(plan, share, s, product);
                 continue;
             }
-            long done = SPARE_ADDERS ? multiply_whole_tiles(product, plan->terms + at, share.rows) : 0;
-            product.ahead += done / TILE_ROWS * product.depth * product.ahead_step;
-            multiply_integers(product, done, share.rows);
+            product.ahead = (const char *)product.b + NEAR_BYTES, product.is_read_once = true;
+            multiply_integers(product, 0, share.rows);
         }
 }
 
-KERNEL bool integer_matmul(const Matmul *m, int threads) {
+KERNEL bool run_integers(const Matmul *m, Task *block, long scratch_floats, int threads) {
     long sections = section_count(m) * m->rows;
     IntegerPlan plan = {.m = *m, .pairs = malloc(sections * (SECTION_PAIRS + 2) * sizeof(Pair))};
     if (!plan.pairs) return false;
@@ -87,7 +99,9 @@ KERNEL bool integer_matmul(const Matmul *m, int threads) {
     if (SPARE_ADDERS && m->rows > TILE_ROWS) plan.terms = plan.pairs + sections * (SECTION_PAIRS + 1);
     plan.shares = divide(m->rows, BLOCK_ROWS, m->w.columns / PANEL, m->w.depth * PANEL, threads);
     bool done = run_rows(quantise_rows, &plan, m->rows, threads) &&
-                run_tasks(integer_block, &plan, plan.shares.count, 0, threads);
+                run_tasks(block, &plan, plan.shares.count, scratch_floats, threads);
     free(plan.pairs);
     return done;
 }
+
+KERNEL bool integer_matmul(const Matmul *m, int threads) { return run_integers(m, integer_block, 0, threads); }

@@ -5,13 +5,16 @@
 #include <stdint.h>
 
 /* Weights, which lie in panels as `PackedLinear` describes or, if they have units, as `IntegerLinear` does.
+ * If they have `bits`, they are quantised, and lie as codes.h says.
  * Every field has 64 bits, since Python writes them as an array. */
 typedef struct {
-    void *panels;
-    float *units;
     const float *bias;               /* [outputs], or null */
     int64_t outputs, columns, depth; /* `columns` is `outputs` in whole panels. */
-    int64_t bfloat16, section;       /* `section` is even, and at most MOST_SECTION. */
+    void *panels;
+    float *units;
+    int64_t bfloat16, section; /* `section` is even, and at most MOST_SECTION. */
+    int64_t levels, bits, group, has_offsets, coded_depth;
+    const int32_t *order; /* [coded_depth], or null. As `Quantised.order`. */
 } Projection;
 
 #define MOST_SECTION 768
@@ -31,6 +34,20 @@ typedef struct {
     Projection w;
     long rows;
 } Matmul;
+
+typedef struct {
+    const uint8_t *codes;          /* [outputs, coded_depth] */
+    const float *scales, *offsets; /* [groups, columns] */
+    const Projection *projection;
+} PackCodes;
+
+/* out[rows, depth] = the quantised weights of some outputs. */
+typedef struct {
+    float *out;
+    const int64_t *outputs;
+    const Projection *projection;
+    long rows;
+} LookUp;
 
 /* x = (x + delta) * factor, unless delta is null. Then out = RMSNorm(x), or x if the weight is null. */
 typedef struct {
@@ -129,6 +146,8 @@ typedef struct {
     int lanes;
     bool (*runnable)(void);
     bool (*linear)(const Linear *, int threads);
+    bool (*pack_codes)(const PackCodes *, int threads);
+    bool (*look_up)(const LookUp *, int threads);
     bool (*mixture)(const Mixture *, int threads);
     bool (*norm)(const Norm *, int threads);
     bool (*wide_norm)(const WideNorm *, int threads);
@@ -140,7 +159,7 @@ typedef struct {
     bool (*pack_integers)(const Matmul *, int threads);
 } Variant;
 
-#define KERNELS linear, mixture, norm, wide_norm, activate, attention, recurrence, gate
+#define KERNELS linear, pack_codes, look_up, mixture, norm, wide_norm, activate, attention, recurrence, gate
 
 extern const Variant avx512_variant, avx2_variant, portable_variant;
 

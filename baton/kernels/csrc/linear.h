@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "coded.h"
 #include "matmul.h"
 #include "rowwise.h"
 #ifdef ADD_PRODUCTS
@@ -32,7 +33,7 @@ KERNEL bool linear(const Linear *l, int threads) {
     float *padded = p->columns == p->outputs ? l->out : malloc(l->rows * p->columns * sizeof(float));
     if (!padded) return false;
     Matmul m = {padded, l->x, *p, l->rows};
-    bool done = p->units ? integer_matmul(&m, threads) : matmul(&m, threads);
+    bool done = p->bits ? coded_matmul(m, threads) : p->units ? integer_matmul(&m, threads) : matmul(&m, threads);
     if (done && (p->bias || padded != l->out)) done = run_rows(trim_rows, &(Trim){l, padded}, l->rows, threads);
     if (padded != l->out) free(padded);
     return done;

@@ -75,6 +75,8 @@ typedef struct Call {
     union {
         Linear Linear;
         Matmul Matmul;
+        PackCodes PackCodes;
+        LookUp LookUp;
         Mixture Mixture;
         Norm Norm;
         WideNorm WideNorm;
@@ -123,6 +125,8 @@ static PyObject *replay(PyObject *module, PyObject *calls) {
 EXPORT(linear, Linear, "O&O&O&l", ADDRESS(out), ADDRESS(x), ADDRESS(projection), &job.rows)
 EXPORT(pack_integers, Matmul, "O&O&O&lLLL", ADDRESS(x), ADDRESS(w.panels), ADDRESS(w.units), &job.rows, &job.w.columns,
        &job.w.depth, &job.w.section)
+EXPORT(pack_codes, PackCodes, "O&O&O&O&", ADDRESS(codes), ADDRESS(scales), ADDRESS(offsets), ADDRESS(projection))
+EXPORT(look_up, LookUp, "O&O&O&l", ADDRESS(out), ADDRESS(outputs), ADDRESS(projection), &job.rows)
 EXPORT(mixture, Mixture, "O&O&O&O&O&llp(ffff)O&O&", ADDRESS(out), ADDRESS(x), ADDRESS(router), ADDRESS(gate_up),
        ADDRESS(down), &job.rows, &job.active, &job.renormalised, ACTIVATION, ADDRESS(scored), ADDRESS(gains))
 EXPORT(norm, Norm, "O&O&O&O&llff", ADDRESS(out), ADDRESS(x), ADDRESS(delta), ADDRESS(weight), &job.rows, &job.width,
@@ -149,6 +153,8 @@ static PyMethodDef functions[] = {
     {"replay", replay, METH_O, "Make again the calls whose results, joined, are given."},
     {"linear", linear, METH_VARARGS, NULL},
     {"pack_integers", pack_integers, METH_VARARGS, NULL},
+    {"pack_codes", pack_codes, METH_VARARGS, NULL},
+    {"look_up", look_up, METH_VARARGS, NULL},
     {"mixture", mixture, METH_VARARGS, NULL},
     {"norm", norm, METH_VARARGS, NULL},
     {"wide_norm", wide_norm, METH_VARARGS, NULL},

@@ -24,7 +24,7 @@ _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Linux's, which Python does not name.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-Fill = Callable[..., None]  # From a matrix's values, and a tensor for each part. What it does not write is zero.
+Fill = Callable[..., None]  # Reads a matrix into a tensor for each part. What it does not write is zero.
 
 
 class Part(NamedTuple):
@@ -59,7 +59,7 @@ class Arena:
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._left = torch.frombuffer(memory, dtype=torch.uint8)
         taken, self._left = self._left[:size], self._left[size:]
-        fill(matrix.read(), *_cut(taken, parts))
+        fill(*_cut(taken, parts))
         return taken
 
 
@@ -94,7 +94,7 @@ class SharedArena(Arena):
             fcntl.lockf(self._descriptor, lock, 1, at)
             try:
                 if not self._has(mark, at, matrix):
-                    fill(matrix.read(), *_cut(self._writable(start, stop), parts))
+                    fill(*_cut(self._writable(start, stop), parts))
                     self._check_source()
                     os.pwrite(self._descriptor, mark, at)
             finally:

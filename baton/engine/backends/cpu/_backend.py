@@ -20,6 +20,7 @@ from baton.engine.backends._operations import (
     Stack,
 )
 from baton.engine.backends.cpu._arena import Arena
+from baton.engine.backends.cpu._coded import CodedLinear
 from baton.engine.backends.cpu._kernels import MOST_REPLAYED_ROWS, Kernels, address
 from baton.engine.backends.cpu._linear import IntegerLinear, OneDnnLinear, PackedLinear, PanelLinear
 from baton.engine.backends.cpu._recurrence import gate, recurrence
@@ -52,7 +53,7 @@ class NativeBackend:
         self._wide = (spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim)  # All the queries, and all the keys.
 
     def linear(self, weight: Matrix, bias: Tensor | None) -> Linear:
-        if self._uses_onednn:
+        if self._uses_onednn and not weight.quantised:
             return OneDnnLinear(weight.read().to(torch.bfloat16), bias)
         return self._packed(weight, bias)
 
@@ -167,6 +168,8 @@ class NativeBackend:
         return torch.stack([linear.fields for linear in linears])
 
     def _packed(self, weight: Matrix, bias: Tensor | None) -> PanelLinear:
+        if weight.quantised:
+            return CodedLinear(weight, bias, self._kernels, self._arena, self._in_integers)
         if self._in_integers:
             return IntegerLinear(weight, bias, self._kernels, self._arena)
         return self._in_floats(weight, bias)

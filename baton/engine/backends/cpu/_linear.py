@@ -1,6 +1,7 @@
 """Projections on a CPU, each with its weights packed in the order that its kernel reads them."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,25 @@ from baton.kernels import native
 _WIDENED_FLOATS = 1 << 18  # How many weights are held in float32 at once, on their way to integers.
 
 
+class Projection(NamedTuple):
+    """That of csrc/kernels.h."""
+
+    bias: int
+    outputs: int
+    columns: int
+    depth: int
+    panels: int = 0
+    units: int = 0
+    bfloat16: int = 0
+    section: int = 0
+    levels: int = 0
+    bits: int = 0
+    group: int = 0
+    has_offsets: int = 0
+    coded_depth: int = 0
+    order: int = 0
+
+
 class PanelLinear(ABC):
     """The outputs are cut into panels two vectors wide, and each panel is stored input by input."""
 
@@ -22,10 +42,8 @@ class PanelLinear(ABC):
         self._bias = None if bias is None else bias.to(torch.float32, copy=True)
         self._panel = 2 * native.lanes(kernels.variant)
         self._columns = self._outputs + -self._outputs % self._panel
-        panels, units, bfloat16, section = self._pack(weight, arena)
-        sizes = (self._outputs, self._columns, self._inputs)
-        # A `Projection` of csrc/kernels.h, which is valid as long as this object.
-        self.fields = torch.tensor([panels, units, address(self._bias, self._outputs), *sizes, bfloat16, section])
+        sizes = Projection(address(self._bias, self._outputs), self._outputs, self._columns, self._inputs)
+        self.fields = torch.tensor(self._pack(weight, arena, sizes))  # Valid as long as this object.
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = x.shape[0]
@@ -37,8 +55,8 @@ class PanelLinear(ABC):
     def lookup(self, rows: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def _pack(self, weight: Matrix, arena: Arena) -> tuple[int, int, bool, int]:
-        """Return the fields `panels`, `units`, `bfloat16` and `section`."""
+    def _pack(self, weight: Matrix, arena: Arena, sizes: Projection) -> Projection:
+        """Fill in the fields that say how the weights lie."""
 
 
 class PackedLinear(PanelLinear):
@@ -51,19 +69,20 @@ class PackedLinear(PanelLinear):
         lanes = self._panel // 2
         return self._packed[rows // self._panel, rows // lanes % 2, rows % lanes].float().contiguous()
 
-    def _pack(self, weight: Matrix, arena: Arena) -> tuple[int, int, bool, int]:
+    def _pack(self, weight: Matrix, arena: Arena, sizes: Projection) -> Projection:
         bfloat16 = weight.dtype == torch.bfloat16
         panels, lanes = self._columns // self._panel, self._panel // 2
         vectors, order = ((lanes, 2), (0, 3, 2, 1)) if bfloat16 else ((2, lanes), (0, 2, 3, 1))
 
-        def fill(values: Tensor, packed: Tensor) -> None:
+        def fill(packed: Tensor) -> None:
+            values = weight.read()
             if self._columns != self._outputs:
                 values = torch.nn.functional.pad(values, (0, 0, 0, self._columns - self._outputs))
             packed.permute(order).copy_(values.view(panels, 2, lanes, self._inputs))
 
         (packed,) = arena.pack(weight, fill, Part((panels, self._inputs, *vectors), weight.dtype))
         self._packed = packed.permute(order)  # Indexed as [panel, vector, lane, input].
-        return packed.data_ptr(), 0, bfloat16, 0
+        return sizes._replace(panels=packed.data_ptr(), bfloat16=bfloat16)
 
 
 class IntegerLinear(PanelLinear):
@@ -75,14 +94,15 @@ class IntegerLinear(PanelLinear):
         values = self._packed[:, panels, :, lanes] * self._units.T[ids, :, None, None]  # [rows, section, pair, 2]
         return torch.from_numpy(values.reshape(len(ids), -1)[:, : self._inputs].copy())
 
-    def _pack(self, weight: Matrix, arena: Arena) -> tuple[int, int, bool, int]:
+    def _pack(self, weight: Matrix, arena: Arena, sizes: Projection) -> Projection:
         sections = -(-self._inputs // native.MOST_SECTION)
         pairs, panel = -(-self._inputs // (2 * sections)), self._panel
         self._sizes = (self._columns, self._inputs, 2 * pairs)
         items = Part((sections, self._columns // panel, pairs, panel, 2), torch.int16)
         units = Part((sections, self._columns), torch.float32)
-        self._packed, self._units = (part.numpy() for part in arena.pack(weight, self._fill, items, units))
-        return self._packed.ctypes.data, self._units.ctypes.data, False, 2 * pairs
+        parts = arena.pack(weight, lambda *tensors: self._fill(weight.read(), *tensors), items, units)
+        self._packed, self._units = (part.numpy() for part in parts)
+        return sizes._replace(panels=self._packed.ctypes.data, units=self._units.ctypes.data, section=2 * pairs)
 
     def _fill(self, values: Tensor, packed: Tensor, units: Tensor) -> None:
         panel = self._panel
