@@ -476,7 +476,14 @@ class JoinSettings(HostSettings):
 class Settings(SchedulingSettings, HostSettings):
     """The settings of `baton up`."""
 
-    model: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1, description="A hub name or a folder.")
+    model: str = Field(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        min_length=1,
+        description="A hub name, a folder, a GGUF file, or a hub name and a GGUF type, as in OWNER/MODEL:Q4_K_M.",
+    )
+    tokenizer: str | None = Field(
+        None, min_length=1, description="A hub name or a folder, whose tokenizer and chat template replace the model's."
+    )
     revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field("auto", description="auto is the faster on this machine.")
     load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes up random weights.")

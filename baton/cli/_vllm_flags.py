@@ -41,7 +41,7 @@ NEEDLESS = {
     "it does so anyway": (
         "enable-prompt-tokens-details enable-request-id-headers enable-ssl-refresh max-model-len=auto|-1 "
         "pipeline-parallel-size=1 data-parallel-size=1 nnodes=1 api-server-count=1 cpu-offload-gb=0 "
-        "load-format=hf|safetensors config-format=auto|hf tokenizer-mode=auto|hf "
+        "load-format=hf|safetensors|gguf config-format=auto|hf tokenizer-mode=auto|hf "
         "generation-config=auto model-impl=auto|vllm runner=auto|generate task=auto|generate stream-interval=1 "
         "chat-template-content-format=auto|string guided-decoding-backend=auto|guidance ssl-cert-reqs=0 "
         "long-prefill-token-threshold=0 lora-dtype=auto"
@@ -71,9 +71,7 @@ REFUSED = {
     "Serve a folder with a copy of the model, and change its generation_config.json.": (
         "generation-config override-generation-config"
     ),
-    "Serve a folder that holds the model and its tokenizer in Hugging Face's format.": (
-        "tokenizer tokenizer-mode tokenizer-revision config-format"
-    ),
+    "Give MODEL or --tokenizer a folder in Hugging Face's format.": ("tokenizer-mode tokenizer-revision config-format"),
     "Send chat_template_kwargs with each request, or use --chat-template.": "default-chat-template-kwargs",
     "Set the variable HF_TOKEN.": "hf-token",
     "Set the variable HF_HUB_CACHE.": "download-dir",

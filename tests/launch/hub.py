@@ -55,10 +55,14 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(200, body=json.dumps(info).encode())
         if name not in files:
             return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if span := self.headers.get("Range", "").removeprefix("bytes="):
+            first, last = span.split("-")
+            if last:  # A download that resumes gives no end, and gets the whole file again.
+                return self._reply(206, body=files[name][int(first) : int(last) + 1])
         if self.command == "GET":
             hub.fetched.append(name)
             hub.after_fetch(name)
-        fate = hub.weights if name.endswith(".safetensors") else "sent"
+        fate = hub.weights if name.endswith((".safetensors", ".gguf")) else "sent"
         return self._reply(200, {"X-Repo-Commit": commit, "ETag": _etag(files[name])}, files[name], fate)
 
     do_HEAD = do_CONNECT = do_GET

@@ -14,7 +14,7 @@ from baton.cluster import Network, Registry, read_tls, saved_or_new_token, token
 from baton.core import ROLES, Role, StartupError
 from baton.launch._address import check_ports, checked_address, ip_of, is_loopback, own_address
 from baton.launch._background import in_background
-from baton.launch._download import find_model, spec_at_hand
+from baton.launch._download import find_model, is_local, name_for_others, spec_at_hand
 from baton.launch._draft import DraftModel, draft_spec_at_hand, vet_with_draft, with_draft_folder
 from baton.launch._fingerprint import Stamps, fingerprint, precision
 from baton.launch._join_config import JoinConfig
@@ -61,19 +61,26 @@ def run_head(
     vet = partial(vet_with_draft, settings, planned)
     # A head that is replaced, and has an empty cache, must not move the cluster to whatever the hub has now.
     commit = running_commit(registry, model_source(settings)) if registry else None
-    folder, spec = find_model(settings.model, settings.revision, needs_weights=needs_weights, vet=vet, commit=commit)
+    folder, spec = find_model(
+        settings.model,
+        settings.revision,
+        needs_weights=needs_weights,
+        vet=vet,
+        commit=commit,
+        tokenizer=settings.tokenizer,
+    )
     draft = DraftModel.find(settings, needs_weights=needs_weights, model=folder)
     announce(shaped := planned(spec, draft=draft and draft.spec), network.address)
     settings, plan = with_draft_folder(shaped.settings, draft), shaped.plan
-    is_folder = os.path.isdir(os.path.expanduser(settings.model))
     decided = {
         "dtype": plan.dtype,
         "chat_template": template,
         "served_model_name": settings.given_model_names or (settings.model,),
-        "model": str(folder) if is_folder else settings.model,
+        "model": name_for_others(settings.model),
+        "tokenizer": settings.tokenizer and name_for_others(settings.tokenizer),
     }
     settings = settings.model_copy(update=decided)
-    commit = None if is_folder else folder.name
+    commit = None if is_local(settings.model) else folder.name
     stamps = Stamps.of(folder, reads_weights=needs_weights)
     own = fingerprint(folder, precision(plan.dtype, settings), settings.dummy_seed, reads_weights=needs_weights)
     if commit and not own.weights:
@@ -118,7 +125,7 @@ def prepare_host(settings: Settings) -> str:
     read_tls(settings)
     with_https_files(with_key_file(settings))
     needs_weights = bool(settings.prefill or settings.decode) and settings.load_format != "dummy"
-    folder, _ = find_model(settings.model, settings.revision, needs_weights=needs_weights)
+    folder, _ = find_model(settings.model, settings.revision, needs_weights=needs_weights, tokenizer=settings.tokenizer)
     DraftModel.find(settings, needs_weights=needs_weights, model=folder)
     return "Prepared for the change."
 

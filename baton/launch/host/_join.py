@@ -143,7 +143,14 @@ def _find_model(join_config: JoinConfig, settings: Settings, machine: Machine) -
     # An older snapshot may stand in for the head's commit only if the head's weights can be compared with it.
     revision = (has_nodes and join_config.fingerprint.commit) or settings.revision
     vet = partial(vet_with_draft, settings, planned)
-    folder, spec = find_model(settings.model, revision, needs_weights=needs_weights, vet=vet, commit=join_config.commit)
+    folder, spec = find_model(
+        settings.model,
+        revision,
+        needs_weights=needs_weights,
+        vet=vet,
+        commit=join_config.commit,
+        tokenizer=settings.tokenizer,
+    )
     draft = DraftModel.find(settings, needs_weights=needs_weights, model=folder) if has_nodes else None
     shaped = planned(spec, draft=draft and draft.spec)
     stamps = Stamps.of(folder, reads_weights=needs_weights)

@@ -22,7 +22,7 @@ _NEUTRAL = {
     "rope.scaling.factor": 1,
     "rope.scaling.yarn_ext_factor": 1,
 }
-_HARMLESS = ("vocab_size", "rope.scaling.finetuned", "rope.scaling.original_context_length", "vision.", "mm.")
+_HARMLESS = ("vocab_size", "rope.scaling.finetuned")
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -57,7 +57,7 @@ class _Keys:
 
     def refuse_rest(self) -> None:
         for key, value in self._left.items():
-            if value != _NEUTRAL.get(key, 0) and not key.startswith(_HARMLESS):
+            if value != _NEUTRAL.get(key, 0) and key not in _HARMLESS:
                 raise self.unsupported(key, value)
 
     def unsupported(self, key: str, value: object) -> StartupError:
@@ -103,6 +103,7 @@ def _common(keys: _Keys) -> _Json:
             raise keys.unsupported(key, value)
     head_dim = keys.take("attention.key_length", hidden // heads)
     keys.expect("attention.value_length", head_dim)
+    keys.expect("attention.head_dim", head_dim)  # Ollama's.
     length = keys.take("context_length")
     return {
         MARK: keys.model.architecture,

@@ -171,7 +171,8 @@ def _read_part(part: Part) -> Gguf:
         if type(alignment := metadata.get("general.alignment", 32)) is not int or alignment < 1:
             raise ValueError("general.alignment is not a positive whole number")
         first = cursor.at + -cursor.at % alignment
-        entries = {key: entry._replace(start=first + entry.start) for key, entry in listed.items()}
+        # Ollama writes an empty tensor for what a model lacks.
+        entries = {key: each._replace(start=first + each.start) for key, each in listed.items() if all(each.shape)}
         if (end := max((entry.start + entry.size for entry in entries.values()), default=0)) > part.size:
             raise ValueError(f"it has {part.size:,} of its {end:,} bytes")
     except (ValueError, struct.error) as error:
@@ -187,7 +188,7 @@ def _read_entry(cursor: _Cursor, part: Part) -> Entry:
     shape, number, start = tuple(cursor.whole(8) for _ in range(axes))[::-1], cursor.whole(4), cursor.whole(8)
     for kind, (block, block_bytes) in GGML_QUANT_SIZES.items():
         if kind == number:
-            if shape[-1] % block or not all(shape):
+            if shape[-1] % block:
                 raise ValueError(f"a tensor of the shape {list(shape)} is not made of {kind.name} blocks")
             return Entry(part, kind.name, shape, start, math.prod(shape) // block * block_bytes)
     return Entry(part, f"number {number}", shape, start, 0)

@@ -53,8 +53,7 @@ _GEMMA = {"ffn_norm": "pre_feedforward_layernorm"}
 _OTHERWISE = {"gemma2": _GEMMA, "gemma3": _GEMMA, "phi3": {"ffn_up": "mlp.gate_up_proj"}}
 _INTERLEAVING = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
 _KEY = re.compile(r"(?:blk\.(\d{1,9})\.)?(\w+)(\.weight|\.bias)")
-# What the config has taken, and a vision tower, which Ollama keeps in the same file.
-_SKIPPED = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight|(v|mm)\..*")
+_IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _MOST_EXPERTS = 4096
 
 
@@ -75,7 +74,7 @@ def tensors_of(model: Gguf) -> dict[str, StoredTensor]:
         queries = model.metadata.get(f"{architecture}.attention.head_count", 0)
         heads = {"attn_q": queries, "attn_k": model.metadata.get(f"{architecture}.attention.head_count_kv", queries)}
     for key, (part, kind, shape, start, size) in model.entries.items():
-        if _SKIPPED.fullmatch(key):
+        if key in _IN_CONFIG:
             continue
         layer, module, suffix = found.groups() if (found := _KEY.fullmatch(key)) else (None, "", "")
         scheme = Scheme("gguf", _FORMS[kind]) if kind in _FORMS else None
