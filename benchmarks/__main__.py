@@ -17,6 +17,7 @@ from benchmarks import (
     kv_dtypes,
     link,
     link_grid,
+    moves,
     observing,
     planning,
     priority,
@@ -38,6 +39,7 @@ _NAMES = [
     "footprint",
     "speculation",
     "recovery",
+    "moves",
     "busy",
     "overload",
     "priority",
@@ -91,6 +93,8 @@ def bench(names: tuple[str, ...], peers: tuple[str, ...], rounds: int, flags: st
                     asyncio.run(speculation.run(rounds, shlex.split(flags)))
                 case "recovery":
                     asyncio.run(failures.recovery())
+                case "moves":
+                    asyncio.run(moves.run(shlex.split(flags)))
                 case "busy":
                     asyncio.run(failures.busy())
                 case "overload":

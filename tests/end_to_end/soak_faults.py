@@ -7,6 +7,8 @@ import math
 import os
 import signal
 import time
+from collections import Counter
+from functools import partial
 
 import psutil
 
@@ -35,12 +37,20 @@ class Host(Up):
         yield
         self._dead_until_s = time.monotonic()
 
+    async def own_node(self, role):
+        pid = (await self.member(role)).pid
+        return next(name for name, node in (await self.nodes()).items() if node["pid"] == pid)
+
     async def member(self, kind):
         status, own = await self.admin("Status"), {each.pid for each in self.descendants()}
         members = [*status["nodes"], *status["controllers"]]
         return psutil.Process(
             next(each["pid"] for each in members if each["id"].startswith(kind) and each["pid"] in own)
         )
+
+    async def has_shape(self, counts):
+        roles = Counter(node["role"] if node["state"] == "ready" else "" for node in (await self.nodes()).values())
+        return roles == counts
 
     async def sees_ready(self, count):
         with contextlib.suppress(BatonError):
@@ -84,6 +94,36 @@ async def hurt(host, how, target, rng):
             await _freeze(host.find(target), rng)
         case "block", "log":
             await _replace_a_node_while_the_log_is_blocked(host)
+        case "move", "decode":
+            await _move_streams_off(host, await host.own_node(target))
+        case "switch", _:
+            switched = await host.admin("Switch", id=await host.own_node(target))
+            await asyncio.sleep(rng.uniform(0, 8))
+            await host.admin("Switch", id=switched["id"])
+        case "scale", _:
+            await _scale_and_back(host, target, rng)
+
+
+async def _move_streams_off(host, name):
+    """Again and again, until some stream has been caught running."""
+    before = (await host.nodes())[name]["sequences_moved_out"]
+
+    async def has_moved_one():
+        await host.node_where(name, lambda node: node["running"])
+        drained = await host.admin("Drain", id=name, move=True, wait=True)
+        await host.admin("Resume", id=name)
+        return drained["sequences_moved_out"] > before
+
+    await until(has_moved_one, "a sequence to move")
+
+
+async def _scale_and_back(host, how, rng):
+    """Each host ends with a node of each role, which the other faults count on."""
+    counts = {"up": {"prefill": 2, "decode": 3}, "across": {"prefill": 1, "decode": 3}}[how]
+    for wanted in counts, {"prefill": 2, "decode": 2}:
+        await host.admin("Scale", **wanted)
+        await until(partial(host.has_shape, wanted), f"the nodes to be {wanted}")
+        await asyncio.sleep(rng.uniform(0, 8))
 
 
 async def _replace_a_node_while_the_log_is_blocked(host):

@@ -1,4 +1,4 @@
-"""Twenty minutes of load on two real hosts, while one thing at a time fails and some clients misbehave."""
+"""Twenty minutes of load on two real hosts, while one thing at a time fails or changes, and some clients misbehave."""
 
 import asyncio
 import contextlib
@@ -39,6 +39,9 @@ FAULTS = [
     ("kill", "controller"),
     ("stop", "controller"),
     ("block", "log"),
+    ("move", "decode"),
+    *itertools.product(["switch"], ["prefill", "decode"]),
+    *itertools.product(["scale"], ["up", "across"]),
 ]
 
 

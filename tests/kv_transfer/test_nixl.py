@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(not find_spec("nixl"), reason="the nixl extra is
     "path",
     [
         "tests/kv_transfer/nixl_faults.py",
+        pytest.param("tests/node/test_moves.py", marks=pytest.mark.slow),
         pytest.param("tests/node/test_ranks.py", marks=pytest.mark.slow),
         pytest.param("tests/node/test_failures.py", marks=pytest.mark.slow),
     ],
