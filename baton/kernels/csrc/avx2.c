@@ -12,6 +12,7 @@
 #define SPARE_ADDERS false /* They add up the products. */
 
 #include "attention.h"
+#include "lora.h"
 #include "mixture.h"
 #include "recurrence.h"
 

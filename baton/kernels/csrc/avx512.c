@@ -30,6 +30,7 @@
 #endif
 
 #include "attention.h"
+#include "lora.h"
 #include "mixture.h"
 #include "recurrence.h"
 

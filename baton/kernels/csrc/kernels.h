@@ -91,6 +91,17 @@ typedef struct {
     const float *gains;  /* For each expert, or null. */
 } Mixture;
 
+/* out[rows, outputs] gains each row's LoRA of x[rows, inputs]. `LoraBank` describes the four arrays. */
+typedef struct {
+    float *out;
+    const float *x;
+    const int32_t *slots; /* For each row, or -1 for none. */
+    const void *a, *b;
+    const int32_t *ranks, *edges;
+    long rows, inputs, outputs, slot_count, parts, most_rank;
+    int bfloat16;
+} Lora;
+
 /* Consecutive rows that hold consecutive tokens of one sequence, whose block table starts at `blocks[table]`.
  * A span that is not in the prompt has one row. */
 typedef struct {
@@ -152,6 +163,7 @@ typedef struct {
     bool (*norm)(const Norm *, int threads);
     bool (*wide_norm)(const WideNorm *, int threads);
     bool (*activate)(const Activate *, int threads);
+    bool (*add_lora)(const Lora *, int threads);
     bool (*attention)(const Attention *, int threads);
     bool (*recurrence)(const Recurrence *, int threads);
     bool (*gate)(const Gate *, int threads);
@@ -159,7 +171,7 @@ typedef struct {
     bool (*pack_integers)(const Matmul *, int threads);
 } Variant;
 
-#define KERNELS linear, pack_codes, look_up, mixture, norm, wide_norm, activate, attention, recurrence, gate
+#define KERNELS linear, pack_codes, look_up, mixture, norm, wide_norm, activate, add_lora, attention, recurrence, gate
 
 extern const Variant avx512_variant, avx2_variant, portable_variant;
 

@@ -78,6 +78,7 @@ typedef struct Call {
         PackCodes PackCodes;
         LookUp LookUp;
         Mixture Mixture;
+        Lora Lora;
         Norm Norm;
         WideNorm WideNorm;
         Activate Activate;
@@ -134,6 +135,9 @@ EXPORT(norm, Norm, "O&O&O&O&llff", ADDRESS(out), ADDRESS(x), ADDRESS(delta), ADD
 EXPORT(wide_norm, WideNorm, "O&O&O&O&llllf", ADDRESS(qkv), ADDRESS(squares), ADDRESS(weights[0]), ADDRESS(weights[1]),
        &job.rows, &job.widths[0], &job.widths[1], &job.ranks, &job.eps)
 EXPORT(activate, Activate, "O&O&ll(ffff)", ADDRESS(out), ADDRESS(x), &job.rows, &job.width, ACTIVATION)
+EXPORT(add_lora, Lora, "O&O&O&O&O&O&O&llllllp", ADDRESS(out), ADDRESS(x), ADDRESS(slots), ADDRESS(a), ADDRESS(b),
+       ADDRESS(ranks), ADDRESS(edges), &job.rows, &job.inputs, &job.outputs, &job.slot_count, &job.parts,
+       &job.most_rank, &job.bfloat16)
 EXPORT(attention, Attention, "O&O&O&O&O&O&O&O&O&llllllpifO&O&lffllp", ADDRESS(out), ADDRESS(qkv), ADDRESS(pages),
        ADDRESS(q_norm), ADDRESS(k_norm), ADDRESS(cos), ADDRESS(sin), ADDRESS(spans), ADDRESS(blocks), &job.span_count,
        &job.heads, &job.kv_heads, &job.head_dim, &job.block_size, &job.pool_slots, &job.bfloat16, &job.eight_bits,
@@ -159,6 +163,7 @@ static PyMethodDef functions[] = {
     {"norm", norm, METH_VARARGS, NULL},
     {"wide_norm", wide_norm, METH_VARARGS, NULL},
     {"activate", activate, METH_VARARGS, NULL},
+    {"add_lora", add_lora, METH_VARARGS, NULL},
     {"attention", attention, METH_VARARGS, NULL},
     {"recurrence", recurrence, METH_VARARGS, NULL},
     {"gate", gate, METH_VARARGS, NULL},

@@ -4,6 +4,7 @@
 #define TARGET
 
 #include "attention.h"
+#include "lora.h"
 #include "mixture.h"
 #include "recurrence.h"
 
