@@ -19,6 +19,7 @@ from baton.engine.backends import (
     Experts,
     HeadNorms,
     Linear,
+    LoraBank,
     Matrix,
     Recurrence,
     Stack,
@@ -54,6 +55,9 @@ class StepProfile:
 
     def mixture(self, router: Stack, gate_up: Stack, down: Stack, routing: Routing, activation: Activation) -> Experts:
         return self._timed("projections", self._backend.mixture(router, gate_up, down, routing, activation))
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> Tensor:
+        return self._timed("projections", self._backend.add_lora)(out, x, bank, slots)
 
     def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:
         return self._timed("norms+swiglu", self._backend.add_norm)(stream, delta, weight, factor)

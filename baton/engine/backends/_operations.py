@@ -49,6 +49,18 @@ class Experts(Protocol):
         """The router reads `scored`, if that is given, in place of `x`. `gains` multiply each expert's result."""
 
 
+class LoraBank(NamedTuple):
+    """One projection's share of every slot for a LoRA adapter. Its parts, such as q, k and v, each have their own A.
+
+    A rank is a multiple of 4, and 0 where the adapter leaves the part alone. Beyond it, `a` and `b` may hold anything.
+    """
+
+    a: Tensor  # [slots, parts, most rank, inputs]
+    b: Tensor  # [slots, most rank, outputs], with the scale in it.
+    ranks: Tensor  # [slots, parts], in int32.
+    edges: Tensor  # [parts + 1], in int32: where each part's outputs start, and where the last's end.
+
+
 class HeadNorms(NamedTuple):
     """The weights of an RMSNorm over the queries, and of one over the keys."""
 
@@ -119,6 +131,12 @@ class Backend(Protocol):
         """A whole mixture of experts, from [rows, hidden] to the same: each row's weighted sum of its experts' MLPs.
 
         The router's scores are float32. A call reads only the experts that its rows choose.
+        """
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> Tensor:
+        """Add its adapter's B A x to each row of a projection's result, in place, and return `out`.
+
+        `slots` is int32, with at least an entry for each row, and -1 for the base model. Only its values vary by step.
         """
 
     def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:

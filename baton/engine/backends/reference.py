@@ -1,6 +1,7 @@
 """Plain torch: the oracle for the compiled kernels, and the back end that runs on any device."""
 
 import functools
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from baton.engine.backends._operations import (
     AttentionLayer,
     Experts,
     HeadNorms,
+    LoraBank,
     Matrix,
     Recurrence,
     Stack,
@@ -70,6 +72,14 @@ class TorchBackend:
             return out
 
         return mix
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> Tensor:
+        slots = slots[: len(x)]
+        for slot in slots[slots >= 0].unique().tolist():
+            (rows,), parts = torch.where(slots == slot), pairwise(bank.edges.tolist())
+            for a, rank, (first, stop) in zip(bank.a[slot], bank.ranks[slot].tolist(), parts, strict=True):
+                out[rows, first:stop] += x[rows] @ a[:rank].float().T @ bank.b[slot, :rank, first:stop].float()
+        return out
 
     def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:
         if delta is not None:

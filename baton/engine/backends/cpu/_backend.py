@@ -15,6 +15,7 @@ from baton.engine.backends._operations import (
     Experts,
     HeadNorms,
     Linear,
+    LoraBank,
     Matrix,
     Recurrence,
     Stack,
@@ -73,6 +74,15 @@ class NativeBackend:
             return out
 
         return mix
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> Tensor:
+        rows, (slot_count, parts, most_rank, inputs), outputs = x.shape[0], bank.a.shape, bank.b.shape[2]
+        if slots.shape[0] < rows:
+            raise ValueError(f"{rows} rows have only {len(slots)} slots")
+        operands = address(out, rows, outputs), address(x, rows, inputs), *map(Tensor.data_ptr, (slots, *bank))
+        sizes = rows, inputs, outputs, slot_count, parts, most_rank
+        self._kernels.call(native.add_lora, *operands, *sizes, bank.a.dtype == torch.bfloat16)
+        return out
 
     def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:
         rows, width = stream.shape

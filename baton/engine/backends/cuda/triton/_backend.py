@@ -15,12 +15,13 @@ from baton.engine.backends._operations import (
     AttentionLayer,
     Experts,
     HeadNorms,
+    LoraBank,
     Matrix,
     Recurrence,
     Stack,
 )
 from baton.engine.backends.cuda._layout import Sections, Sizes
-from baton.engine.backends.cuda.triton import _pointwise
+from baton.engine.backends.cuda.triton import _lora, _pointwise
 from baton.engine.backends.cuda.triton._attention_launches import AttentionLaunches
 from baton.engine.backends.cuda.triton._launches import activate, by_rows
 from baton.engine.backends.cuda.triton._mixture import Mixture
@@ -93,6 +94,10 @@ class TritonBackend:
             return mixture(x, self._tables, scored, gains)
 
         return mix
+
+    def add_lora(self, out: Tensor, x: Tensor, bank: LoraBank, slots: Tensor) -> Tensor:
+        _check_dense(out, x)
+        return _lora.add_lora(out, x, bank, slots)
 
     def add_norm(self, stream: Tensor, delta: Tensor | None, weight: Tensor | None, factor: float = 1.0) -> Tensor:
         _check_dense(stream, delta)
