@@ -13,6 +13,7 @@ import torch
 from baton.core import GraphRule, GuideMaker, KVDtype, OnLayer, Sample, Shard, Slice, StartupError
 from baton.engine._batch import Batch, Limits
 from baton.engine._cache import PagedCache
+from baton.engine._lora import Adapters
 from baton.engine._model import Model
 from baton.engine._profile import StepProfile
 from baton.engine._sampler import results
@@ -24,7 +25,7 @@ from baton.engine.backends.cpu import Arena, Lending, cpu_backend
 from baton.engine.backends.cuda import DeviceCache, DeviceStates, Tiling, is_out_of_memory, open_device
 from baton.engine.backends.reference import TorchBackend
 from baton.hardware import cpu_kernels, gpu_memory_bytes, kernels, logit_rows
-from baton.models import ModelSpec, as_stored
+from baton.models import AdapterStore, ModelSpec, as_stored
 
 if TYPE_CHECKING:
     from baton.engine.backends.cuda.triton import GpuRunner
@@ -58,9 +59,12 @@ class Engine:
         arena: Arena | None = None,
         lending: Lending | None = None,
         with_guides: bool = True,
+        adapters: AdapterStore | None = None,
+        max_loras: int = 1,
     ) -> None:
         """`budget` is the most tokens that a step will hold. `weights` stand in for the folder's.
 
+        A step's slices may name up to `max_loras` of the `adapters` between them.
         With `window_blocks`, the windowed layers have a pool of that size, and each slice needs a table for it.
         If the model has recurrent layers, their pool has `state_slots`, and each slice names its slots.
         """
@@ -99,7 +103,11 @@ class Engine:
                 self.cache.states = shape.state and DeviceStates(shape.state, state_slots, self._device)
             backend = self._backend(split.spec, threads)
             self._profile = StepProfile(backend, where) if profile else None
-            self._model = Model(spec, weights, split, self._profile or backend, where, max_model_len)
+            backend = self._profile or backend
+            self._adapters = adapters and Adapters(
+                adapters, max_loras, budget, backend, self._device, getattr(torch, dtype)
+            )
+            self._model = Model(spec, weights, split, backend, where, max_model_len, self._adapters)
             self._arena.finish()
         if isinstance(weights, Checkpoint) and self._samples:
             weights.warn_of_unused(spec)
@@ -133,6 +141,7 @@ class Engine:
         """
         on_queued = on_layer and (lambda layers: self._device.when_done(partial(on_layer, layers)))
         with self._claimed(), self._profile.step(slices) if self._profile else nullcontext(), self._device.step():
+            self._select_adapters(slices)
             if self._gpu and slices:
                 return self._gpu.run(slices, on_queued)
             groups = self._hidden_states(slices, on_queued).split(logit_rows(self.spec.vocab_size))
@@ -147,7 +156,12 @@ class Engine:
     def logits(self, slices: Sequence[Slice]) -> torch.Tensor:
         """Compute the slices, and return a row of logits, on the CPU, for each score and each slice with choices."""
         with self._device.step():
+            self._select_adapters(slices)
             return self._model.head(self._hidden_states(slices)).float().cpu()
+
+    def _select_adapters(self, slices: Sequence[Slice]) -> None:
+        if self._adapters:
+            self._adapters.select(slices)
 
     def _hidden_states(self, slices: Sequence[Slice], on_queued: OnLayer | None = None) -> torch.Tensor:
         if not slices:

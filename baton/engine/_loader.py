@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from baton.engine._lora import Adapters
 from baton.engine._sharding import Whole
 from baton.engine._weights import Source, open_matrix, read_weight
 from baton.engine.backends import (
@@ -41,6 +42,7 @@ class Loader:
     split: Whole
     backend: Backend
     device: torch.device
+    adapters: Adapters | None = None
 
     def table(self, weight: Weight) -> Table:
         return self.split.joined(self.backend.table(self._matrix(weight, self._rounding.tables)))
@@ -138,7 +140,8 @@ class Loader:
     def linear(self, projection: Projection, plain: bool = False) -> Linear:
         weight, bias = projection
         matrix = self._matrix(weight, self._rounding.dense, plain)
-        return self.backend.linear(matrix, read_weight(self.source, bias) if bias else None)
+        base = self.backend.linear(matrix, read_weight(self.source, bias) if bias else None)
+        return self.adapters.adapted(base, weight) if self.adapters else base
 
     def _stack(self, projections: tuple[Projection, ...], plain: bool = False) -> Stack:
         biases = [self._vector(bias) for _, bias in projections if bias]

@@ -10,6 +10,7 @@ from baton.core import OnLayer
 from baton.engine._batch import Batch
 from baton.engine._layer_inputs import LayerInputs
 from baton.engine._loader import Layer, Loader
+from baton.engine._lora import Adapters
 from baton.engine._rope import Rope
 from baton.engine._sharding import Whole
 from baton.engine._weights import Source
@@ -19,9 +20,16 @@ from baton.models import ModelSpec, model_weights
 
 class Model:
     def __init__(
-        self, spec: ModelSpec, source: Source, split: Whole, backend: Backend, device: torch.device, max_model_len: int
+        self,
+        spec: ModelSpec,
+        source: Source,
+        split: Whole,
+        backend: Backend,
+        device: torch.device,
+        max_model_len: int,
+        adapters: Adapters | None = None,
     ) -> None:
-        load, weights = Loader(spec, source, split, backend, device), model_weights(spec, split.shard)
+        load, weights = Loader(spec, source, split, backend, device, adapters), model_weights(spec, split.shard)
         self._spec = spec
         self._backend = backend
         # A sum over ranks is no call of the back end's, and nor is all that the layers' own inputs take.
