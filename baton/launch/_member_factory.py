@@ -13,6 +13,7 @@ from msgspec import structs
 
 from baton.cluster import Network, Registry
 from baton.core import Role, Shard, StartupError, StepRunner
+from baton.launch._adapters import HostAdapters
 from baton.launch._draft import DraftModel, blaming_draft
 from baton.launch._fingerprint import Stamps, fingerprint, precision, template_digest
 from baton.launch._join_config import JoinConfig
@@ -48,6 +49,7 @@ class MemberFactory:
     stamps: Stamps | None = None  # Of the files as the host hashed them.
     host_memory: Callable[[str], int] | None = None  # Opens a file in memory that the host holds under a name.
     draft: DraftModel | None = None
+    adapters: HostAdapters | None = None
 
     def build_controller(
         self,
@@ -78,6 +80,7 @@ class MemberFactory:
             index=index,
             join_config=self.join_config.to_message() if self.network.token or not has_secrets else None,
             restart=restart,
+            adapters=self.adapters.store if self.adapters else None,
         )
         model = ServedModel.load(settings, self.folder, self.spec, self.plan.max_model_len, seeds)
         server = ApiServer(identity, model, self.scratch, listening)
@@ -107,7 +110,11 @@ class MemberFactory:
             kv_shape=kv_shape,
             # A node reads no template, so it serves the controllers that have the head's.
             fingerprint=structs.replace(
-                own, chat_template=heads.chat_template, commit=heads.commit, generation=heads.generation
+                own,
+                chat_template=heads.chat_template,
+                commit=heads.commit,
+                adapters=heads.adapters,
+                generation=heads.generation,
             ),
             registry=self.registry,
             step_timeout_s=self.settings.step_timeout,
@@ -116,6 +123,7 @@ class MemberFactory:
             network=self.network,
             shard=shard,
             kv_transport=self.plan.kv_transport,
+            adapters=self.adapters.store if self.adapters else None,
         )
         draft = self.draft if place.config.speculation else None
         return Node(identity, load_engine, draft and partial(self._load_draft, place, draft, maker))
@@ -164,6 +172,8 @@ class MemberFactory:
             quantization=self.settings.quantization,
             shard=shard,
             profile=self.settings.profile_steps,
+            adapters=self.adapters.store if self.adapters else None,
+            max_loras=config.max_loras,
             arena=self._arena(f"weights-{shard.rank}-of-{shard.size}", stamps),
         )
         stamps.check()

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from baton.cluster import Network, Registry, read_tls, saved_or_new_token, token_path, with_https_files, with_key_file
 from baton.core import ROLES, Role, StartupError
+from baton.launch._adapters import HostAdapters, check_adapters
 from baton.launch._address import check_ports, checked_address, ip_of, is_loopback, own_address
 from baton.launch._background import in_background
 from baton.launch._download import find_model, is_local, name_for_others, spec_at_hand
@@ -48,6 +49,7 @@ def run_head(
     signals.install()
     ready_file = ReadyFile(settings.ready_file)
     settings.check_transport_honours_tls()
+    settings.lora_sources()
     settings = with_https_files(with_key_file(settings))
     network = _make_network(settings)
     check_ports(settings, network)
@@ -86,6 +88,8 @@ def run_head(
     if commit and not own.weights:
         own = structs.replace(own, commit=commit)
     with scratch_folder(signals) as scratch:
+        if adapters := HostAdapters.of_head(settings, spec, scratch, own):
+            own = structs.replace(own, adapters=adapters.first.id)
         etcd = secret = None
         if registry is None:
             secret = network.token and private_secret(network.token, network.tls)
@@ -104,7 +108,17 @@ def run_head(
         ).with_generation(network.token)
         expected = expected or {role: settings.count(role) for role in ROLES}
         factory = MemberFactory(
-            settings, folder, spec, plan, registry, network, join_config, expected, stamps=stamps, draft=draft
+            settings,
+            folder,
+            spec,
+            plan,
+            registry,
+            network,
+            join_config,
+            expected,
+            stamps=stamps,
+            draft=draft,
+            adapters=adapters,
         )
 
         rollout = host_rollout(factory, is_head=True)
@@ -125,8 +139,11 @@ def prepare_host(settings: Settings) -> str:
     read_tls(settings)
     with_https_files(with_key_file(settings))
     needs_weights = bool(settings.prefill or settings.decode) and settings.load_format != "dummy"
-    folder, _ = find_model(settings.model, settings.revision, needs_weights=needs_weights, tokenizer=settings.tokenizer)
+    folder, spec = find_model(
+        settings.model, settings.revision, needs_weights=needs_weights, tokenizer=settings.tokenizer
+    )
     DraftModel.find(settings, needs_weights=needs_weights, model=folder)
+    check_adapters(settings, spec)
     return "Prepared for the change."
 
 

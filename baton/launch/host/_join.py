@@ -20,6 +20,7 @@ from baton.cluster import (
     with_key_file,
 )
 from baton.core import ROLES, RestartNeeded, Role, StartupError
+from baton.launch._adapters import HostAdapters
 from baton.launch._address import address_toward, check_ports, checked_address, is_loopback, split_address
 from baton.launch._background import in_background
 from baton.launch._download import find_model
@@ -110,6 +111,7 @@ def run_joined(
             own_fingerprint,
             stamps=stamps,
             draft=draft,
+            adapters=HostAdapters.of_joined(settings, spec, scratch, join_config.fingerprint),
         )
         rollout = host_rollout(factory, is_head=False)
         follower = HeadFollower(network, admins[0], join_config, rollout, prepare, asked)
@@ -163,7 +165,7 @@ def _find_model(join_config: JoinConfig, settings: Settings, machine: Machine) -
 def _compare(own: Fingerprint, heads: Fingerprint, folder: Path, *, has_controllers: bool) -> Fingerprint | None:
     """Refuse another model. If the head has read no weights, return what the other hosts with nodes must agree with."""
     counts = {"weights": bool(own.weights and heads.weights), "chat_template": has_controllers}
-    counts |= {"commit": False, "generation": False}
+    counts |= {"adapters": False, "commit": False, "generation": False}
     if differences := [field for field in heads.differences(own) if counts.get(field, True)]:
         raise StartupError(
             f"{folder} differs from the head's model in: {', '.join(differences)}. Fetch it anew on both."

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from baton.cluster import Network, call_admin, host_port
 from baton.core import ROLES, BatonError, RestartNeeded, StartupError
+from baton.launch._adapters import keeping_adapters
 from baton.launch._background import in_background
 from baton.launch._member_factory import MemberFactory
 from baton.launch._ray import connected_to_ray
@@ -80,6 +81,7 @@ def run_host(
     admins = [host_port(address, settings.ports(index)[1]) for index in range(settings.controllers)]
     with (
         rollout,
+        keeping_adapters(factory.adapters, factory.registry, factory.network),
         connected_to_ray(scratch, settings) as ray,
         HostRegistration(factory.registry, record) as registration,
         contextlib.ExitStack() as ending,
