@@ -31,11 +31,11 @@ class _Client:
         self._address = address or host_port(host, int(port) if port.isdecimal() else Settings().admin_port)
         self._flags = flags
 
-    def call(self, method: str, request: Message, as_json: bool = False) -> Any:
+    def call(self, method: str, request: Message, as_json: bool = False, *, waits: bool = False) -> Any:
         own = {name: os.environ.get(name, "") for name in map(variable, CredentialSettings.model_fields)}
         settings = load_settings(CredentialSettings, self._flags, own)
         network = Network(token=settings.cluster_token or saved_token(), tls=read_tls(settings))
-        reply = asyncio.run(call_admin(network, self._address, method, request))
+        reply = asyncio.run(call_admin(network, self._address, method, request, waits=waits))
         if as_json:
             click.echo(json.dumps(to_json(reply), indent=2))
             _check_complete(reply)
@@ -123,11 +123,13 @@ def abort(client: _Client, request_id: str, as_json: bool) -> None:
 
 @admin.command()
 @click.argument("node")
+@click.option("--move", is_flag=True, help="Move its running sequences, with their KV, to other decode nodes now.")
+@click.option("--wait", is_flag=True, help="Return only once it is empty.")
 @_json
 @click.pass_obj
-def drain(client: _Client, node: str, as_json: bool) -> None:
+def drain(client: _Client, node: str, move: bool, wait: bool, as_json: bool) -> None:
     """Give a node no more requests, and let it finish those that it has."""
-    reply: pb.NodeStatus = client.call("Drain", pb.NodeRequest(id=node), as_json)
+    reply: pb.NodeStatus = client.call("Drain", pb.NodeRequest(id=node, move=move, wait=wait), as_json, waits=wait)
     click.echo(
         f"{reply.id} is {reply.state}. Requests that no other decode node can hold wait for `resume`."
         if reply.role == "decode"
@@ -146,12 +148,22 @@ def resume(client: _Client, node: str, as_json: bool) -> None:
 
 
 @admin.command()
+@click.argument("node")
+@_json
+@click.pass_obj
+def switch(client: _Client, node: str, as_json: bool) -> None:
+    """Give a node the other role, keeping its process, weights and prefix cache."""
+    reply: pb.NodeStatus = client.call("Switch", pb.NodeRequest(id=node), as_json, waits=True)
+    click.echo(f"{node} is now {reply.id}.")
+
+
+@admin.command()
 @click.option("--prefill", type=_COUNT, metavar="N", help="Prefill nodes, on all hosts together.")
 @click.option("--decode", type=_COUNT, metavar="N", help="Decode nodes, on all hosts together.")
 @_json
 @click.pass_obj
 def scale(client: _Client, prefill: int | None, decode: int | None, as_json: bool) -> None:
-    """Change the number of nodes. Those that go are drained first."""
+    """Change the number of nodes. Nodes switch roles where they can, and those that go are emptied first."""
     _print_hosts(client.call("Scale", pb.ScaleRequest(prefill=prefill, decode=decode), as_json).hosts)
     click.echo("\n`baton admin status` shows the nodes as they come and go.")
 

@@ -81,7 +81,7 @@ class ControllerStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., url: _Optional[str] = ..., admin_address: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "address", "pid", "kernel", "tensor_parallel_size", "blocks_total", "blocks_held", "running", "waiting", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "problem", "graph_steps", "eager_steps", "rank_pids", "prompt_tokens_computed", "link_bytes_per_s", "link_tokens_per_s", "link_warning", "draft_tokens", "draft_tokens_accepted", "block_size", "kv_transport")
+    __slots__ = ("id", "role", "state", "address", "pid", "kernel", "tensor_parallel_size", "blocks_total", "blocks_held", "running", "waiting", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "problem", "graph_steps", "eager_steps", "rank_pids", "prompt_tokens_computed", "link_bytes_per_s", "link_tokens_per_s", "link_warning", "draft_tokens", "draft_tokens_accepted", "block_size", "kv_transport", "sequences_moved_out", "sequences_moved_in")
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,8 @@ class NodeStatus(_message.Message):
     DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     KV_TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_MOVED_OUT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_MOVED_IN_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -136,7 +138,9 @@ class NodeStatus(_message.Message):
     draft_tokens_accepted: int
     block_size: int
     kv_transport: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., kernel: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., problem: _Optional[str] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., rank_pids: _Optional[_Iterable[int]] = ..., prompt_tokens_computed: _Optional[int] = ..., link_bytes_per_s: _Optional[float] = ..., link_tokens_per_s: _Optional[float] = ..., link_warning: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., block_size: _Optional[int] = ..., kv_transport: _Optional[str] = ...) -> None: ...
+    sequences_moved_out: int
+    sequences_moved_in: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., kernel: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., blocks_held: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., problem: _Optional[str] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., rank_pids: _Optional[_Iterable[int]] = ..., prompt_tokens_computed: _Optional[int] = ..., link_bytes_per_s: _Optional[float] = ..., link_tokens_per_s: _Optional[float] = ..., link_warning: _Optional[str] = ..., draft_tokens: _Optional[int] = ..., draft_tokens_accepted: _Optional[int] = ..., block_size: _Optional[int] = ..., kv_transport: _Optional[str] = ..., sequences_moved_out: _Optional[int] = ..., sequences_moved_in: _Optional[int] = ...) -> None: ...
 
 class RequestsRequest(_message.Message):
     __slots__ = ()
@@ -185,10 +189,14 @@ class AbortResponse(_message.Message):
     def __init__(self, aborted: _Optional[int] = ...) -> None: ...
 
 class NodeRequest(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "move", "wait")
     ID_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    move: bool
+    wait: bool
+    def __init__(self, id: _Optional[str] = ..., move: _Optional[bool] = ..., wait: _Optional[bool] = ...) -> None: ...
 
 class ScaleRequest(_message.Message):
     __slots__ = ("prefill", "decode")

@@ -61,6 +61,11 @@ class AdminStub:
                 request_serializer=baton_dot_v1_dot_admin__pb2.NodeRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_admin__pb2.NodeStatus.FromString,
                 _registered_method=True)
+        self.Switch = channel.unary_unary(
+                '/baton.v1.Admin/Switch',
+                request_serializer=baton_dot_v1_dot_admin__pb2.NodeRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_admin__pb2.NodeStatus.FromString,
+                _registered_method=True)
         self.Scale = channel.unary_unary(
                 '/baton.v1.Admin/Scale',
                 request_serializer=baton_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
@@ -111,6 +116,14 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Switch(self, request, context):
+        """Empties a node, and gives it the other role in the same processes. It returns once the node serves, with its new id.
+        FAILED_PRECONDITION if no decode node would be left, or if the other role has another size on its host.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Scale(self, request, context):
         """Sets the cluster's node counts, and returns before the hosts have met them. Nodes drain before they are removed.
         RESOURCE_EXHAUSTED if the hosts' memory cannot hold that many.
@@ -151,6 +164,11 @@ def add_AdminServicer_to_server(servicer, server):
             ),
             'Resume': grpc.unary_unary_rpc_method_handler(
                     servicer.Resume,
+                    request_deserializer=baton_dot_v1_dot_admin__pb2.NodeRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_admin__pb2.NodeStatus.SerializeToString,
+            ),
+            'Switch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Switch,
                     request_deserializer=baton_dot_v1_dot_admin__pb2.NodeRequest.FromString,
                     response_serializer=baton_dot_v1_dot_admin__pb2.NodeStatus.SerializeToString,
             ),
@@ -300,6 +318,33 @@ class Admin:
             request,
             target,
             '/baton.v1.Admin/Resume',
+            baton_dot_v1_dot_admin__pb2.NodeRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.NodeStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Switch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Admin/Switch',
             baton_dot_v1_dot_admin__pb2.NodeRequest.SerializeToString,
             baton_dot_v1_dot_admin__pb2.NodeStatus.FromString,
             options,

@@ -62,6 +62,8 @@ def node_status(controller: Controller, record: NodeRecord) -> pb.NodeStatus:
         kv_bytes_sent=report.kv_bytes_sent,
         kv_bytes_received=report.kv_bytes_received,
         preemptions=report.preemptions,
+        sequences_moved_out=report.sequences_moved_out,
+        sequences_moved_in=report.sequences_moved_in,
         graph_steps=report.graph_steps,
         eager_steps=report.eager_steps,
         prompt_tokens_computed=report.prompt_tokens_computed,
