@@ -17,6 +17,7 @@ from benchmarks import (
     kv_dtypes,
     link,
     link_grid,
+    lora,
     moves,
     observing,
     planning,
@@ -38,6 +39,7 @@ _NAMES = [
     "serving",
     "footprint",
     "speculation",
+    "lora",
     "recovery",
     "moves",
     "busy",
@@ -91,6 +93,8 @@ def bench(names: tuple[str, ...], peers: tuple[str, ...], rounds: int, flags: st
                     asyncio.run(footprint.run(rounds, shlex.split(flags)))
                 case "speculation":
                     asyncio.run(speculation.run(rounds, shlex.split(flags)))
+                case "lora":
+                    asyncio.run(lora.run(rounds, shlex.split(flags)))
                 case "recovery":
                     asyncio.run(failures.recovery())
                 case "moves":

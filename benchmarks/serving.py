@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from statistics import mean, median
 
 from baton.core import BatonError
@@ -42,15 +42,15 @@ def checked(timings: list[Timing]) -> list[Timing]:
     return timings
 
 
-async def batch(client: Client) -> dict[str, float]:
-    """32 requests of 512 tokens in and 64 out, 16 at a time."""
+async def batch(*clients: Client) -> dict[str, float]:
+    """32 requests of 512 tokens in and 64 out, 16 at a time. The clients take turns."""
     slots = asyncio.Semaphore(16)
 
-    async def one() -> Timing:
+    async def one(client: Client) -> Timing:
         async with slots:
             return await client.stream(random_words(_BATCH_IN), _BATCH_OUT)
 
-    result = summarise(checked(await asyncio.gather(*(one() for _ in range(32)))), {})
+    result = summarise(checked(await asyncio.gather(*(one(clients[index % len(clients)]) for index in range(32)))), {})
     # Not the count of chunks, since some servers put several tokens in one.
     return {"output tokens/s": 32 * _BATCH_OUT / result["duration"], "median TTFT, ms": result["median_ttft_ms"]}
 
@@ -94,7 +94,9 @@ async def solo(client: Client) -> dict[str, float]:
     return {"tokens/s": 1000 / result["median_tpot_ms"], "TTFT, ms": result["median_ttft_ms"]}
 
 
-WORKLOADS = {each.__name__: each for each in (batch, stall, solo)}
+WORKLOADS: dict[str, Callable[[Client], Awaitable[dict[str, float]]]] = {
+    each.__name__: each for each in (batch, stall, solo)
+}
 
 
 async def run(peers: Sequence[str], rounds: int, flags: Sequence[str], workloads: Sequence[str]) -> None:
