@@ -8,12 +8,14 @@ from typing import Any
 from urllib.parse import unquote
 
 import grpc
+from msgspec import structs
 
 from baton.cluster import ETCD_ERRORS
 from baton.core import ROLES, BatonError, RequestError, Role
 from baton.protocol import HostRecord, NodeRecord, node_pb2, node_pb2_grpc
 from baton.v1 import admin_pb2 as pb
 from baton.v1 import admin_pb2_grpc
+from controller.admin._leader import OPERATORS_HOLD_S
 from controller.admin._spread import spread
 from controller.admin._status import cluster_status, host_statuses, node_status, request_statuses
 from controller.server import Controller
@@ -71,14 +73,15 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             message = f"Give the number of prefill nodes (0 to {MAX_NODES}), of decode nodes (1 or more), or both."
             await context.abort(_Code.INVALID_ARGUMENT, message)
         try:
-            hosts = await self._controller.identity.registry.rewrite_hosts(partial(self._spread, wanted))
+            hosts = await self._controller.identity.registry.rewrite_hosts(partial(self._spread, wanted, time.time()))
         except BatonError as error:
             await context.abort(_Code.RESOURCE_EXHAUSTED, str(error))
         except ETCD_ERRORS:
             await context.abort(_Code.ABORTED, "etcd, which keeps the counts, does not answer. Try again shortly.")
         self._controller.expected |= wanted
         _record("scale", context, prefill=wanted.get("prefill"), decode=wanted.get("decode"))
-        return pb.ScaleResponse(hosts=host_statuses(hosts))
+        held_s = OPERATORS_HOLD_S * self._controller.identity.settings.follows_plan
+        return pb.ScaleResponse(hosts=host_statuses(hosts), held_s=held_s)
 
     async def FlushCache(self, request: pb.FlushCacheRequest, context: "_Context[Any, Any]") -> pb.FlushCacheResponse:
         nodes = [record for record in self._controller.core.roster.records() if record.state == "ready"]
@@ -93,10 +96,10 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         return response
 
     @staticmethod
-    def _spread(wanted: dict[Role, int], hosts: list[HostRecord]) -> list[HostRecord]:
+    def _spread(wanted: dict[Role, int], now: float, hosts: list[HostRecord]) -> list[HostRecord]:
         if not hosts:  # etcd has come back empty, and the hosts have yet to notice.
             raise TimeoutError
-        return spread(hosts, wanted)
+        return [structs.replace(host, scaled_at_s=now) for host in spread(hosts, wanted)]
 
     async def _set_draining(self, node_id: str, draining: bool, context: "_Context[Any, Any]") -> pb.NodeStatus:
         """The node itself keeps this state, so every controller learns it from the same reports."""

@@ -23,6 +23,7 @@ _SWITCH_PATIENCE_S = 1.0  # Another shape must have been better for this long.
 _SWITCH_REST_S = 6.0  # Hosts read their counts every 2 s, and a node then moves its streams away.
 _WORTH_SWITCHING = 0.6  # Under this load, any shape will do.
 _CLEARLY = 1.1  # A smaller difference is within the error of a measurement.
+_WARILY, _REGRET_S = 1.35, 600.0
 _CALM_S = 60.0  # Nodes go only after this long without need of them, or after their start-up time if that is longer.
 _MOST_STARTUP_S = 600.0
 _MOST_NODES = 1024
@@ -52,7 +53,8 @@ class Planner:
         self._sizing = Sizing(settings)
         self._startup_s = startup_s
         self._grown_s: float | None = None  # When it asked for the nodes that have yet to come.
-        self._decided_s = -math.inf
+        self._decided_s = self._shrunk_s = -math.inf
+        self._too_few = 0  # A size that it shrank to and soon had to leave. It goes back only with more to spare.
         self._lopsided_s: float | None = None  # Since when another split of the same nodes has been better.
         self._needs: deque[tuple[float, int]] = deque()  # Since a smaller cluster would have done: when, and its size.
 
@@ -105,6 +107,9 @@ class Planner:
             return self._grow(view, demand, drained, least, total, now)
         most = anything if self._switches else asked
         total = max(self._least, min(self._fewest(demand.times(_CLEARLY), drained, floor, most), self._most))
+        if total <= self._too_few:
+            warily = self._fewest(demand.times(_WARILY), drained, floor, most)
+            total = max(total, min(warily, self._too_few + 1))
         if total >= asked.total:
             self._needs.clear()
             return None
@@ -115,7 +120,7 @@ class Planner:
         self._needs.popleft()
         shapes = filter(view.has_room, self._ranked(demand, drained, total, floor, most))
         if shape := next(shapes, None):
-            self._grown_s = None
+            self._grown_s, self._shrunk_s = None, now
             cause = f"--autoscale allows {self._most}" if asked.total > self._most else "fewer nodes will do"
             return self._decide("Shrinking", asked, shape, drained, demand, cause)
         return None
@@ -132,6 +137,8 @@ class Planner:
         for count in dict.fromkeys([total, asked.total + 1]):
             if shape := next(filter(view.has_room, self._ranked(demand, drained, count, least, most)[:2]), None):
                 self._grown_s = now
+                if now - self._shrunk_s < _REGRET_S:
+                    self._too_few, self._shrunk_s = asked.total, -math.inf
                 cause = f"--autoscale asks for {self._least}" if asked.total < self._least else "more nodes are needed"
                 return self._decide("Growing", asked, shape, drained, demand, cause)
         return None
@@ -140,12 +147,12 @@ class Planner:
         """Without --role-switching, this may take a node's whole start-up, so it waits as long as shrinking does."""
         asked, sizing = view.asked, self._sizing
         demand = self._meter.demand(_SWITCH_WINDOW_S if self._switches else _SCALE_WINDOW_S, in_time=False)
-        load = sizing.load(demand, _less(asked, absent))
-        if load < _WORTH_SWITCHING or now - self._decided_s < _SWITCH_REST_S:
+        serving = _less(asked, absent)
+        if now - self._decided_s < _SWITCH_REST_S or sizing.fits(demand.times(1 / _WORTH_SWITCHING), serving):
             self._lopsided_s = None
             return None
         least, most = Shape(*map(max, floor, absent)), Shape(asked.total, asked.total)
-        more = demand.times(_CLEARLY / load)
+        more = demand.times(_CLEARLY / sizing.load(demand, serving))
         splits = self._splits(asked.total, least, most)
         if not (better := [each for each in splits if each != asked and sizing.fits(more, _less(each, absent))]):
             self._lopsided_s = None

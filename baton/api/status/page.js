@@ -63,6 +63,13 @@ function nodeRow(node) {
   ]);
 }
 
+function showPlanner({ leader, wanted_prefill, wanted_decode, notes, decisions }) {
+  const line = ({ time_s, reason }) => [element("small", new Date(1000 * time_s).toLocaleString()), " ", reason];
+  update(byId("wanted"), `${leader} wants ${wanted_prefill} prefill, ${wanted_decode} decode`);
+  update(byId("planner-notes"), ...notes.map((text) => element("li", text)));
+  update(byId("decisions"), ...decisions.map((each) => element("li", line(each))).reverse());
+}
+
 function show(status) {
   const { nodes, controllers, hosts, counters } = status;
   const inRole = (role) => `${nodes.filter((node) => node.role === role).length} ${role}`;
@@ -76,6 +83,8 @@ function show(status) {
   update(byId("nodes"), ...nodes.map(nodeRow));
   update(byId("problems"), ...[...problems, ...status.etcd_problems].map((text) => element("li", text)));
   [byId("plots").hidden, byId("no-metrics").hidden] = [!counters, Boolean(counters)];
+  byId("planner").hidden = !status.planner;
+  if (status.planner) showPlanner(status.planner);
   if (counters) plots.add(status);
   byId("cluster").hidden = false;
 }
