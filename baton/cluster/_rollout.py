@@ -105,12 +105,16 @@ class Rollout:
         return not serving or own.generation in serving
 
     def decode_hosts_to_come(self, controller: str) -> list[str]:
-        """The hosts that are about to bring a decode node to this controller's generation."""
+        """Name the hosts that are about to bring a decode node to this controller's generation.
+
+        The names change with each turn, since a controller waits only so long for any one.
+        """
         own = self._host(controller)
         if not own or own.generation != self.target or self._is_stalled() or any(each.problem for each in self.hosts):
             return []
         coming = (host for host in self.hosts if host in self.pending or host.state == "starting")
-        return [host.id for host in coming if host.id in self._decode_hosts]
+        turn = self.open_turn.host if self.open_turn else ""
+        return [f"{host.id}-{turn}" for host in coming if host.id in self._decode_hosts]
 
     def _host(self, member: str) -> RolloutRecord | None:
         return next((host for host in self.hosts if host.id == self._host_of.get(member)), None)

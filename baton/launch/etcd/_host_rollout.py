@@ -14,7 +14,7 @@ from baton.launch._background import in_background
 from baton.protocol import RolloutRecord, Turn
 from baton.tasks import Tasks
 
-_POLL_S = 1.0
+_POLL_S = 2.0
 # Before a turn, the hosts must have stayed the same for so long. By then all have written to an etcd that came back
 # empty, the records of a dead one are gone, and load balancers have found the controller that changed last.
 _SETTLE_S = LEASE_TTL_S
