@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from baton.core import GraphRule
 from baton.engine.backends import Stack
 from baton.engine.backends.cuda import open_device
 from baton.engine.backends.cuda.triton import _quantised
@@ -12,6 +13,7 @@ from baton.models.quantisation import Form
 from benchmarks import gpu_quantised
 from benchmarks.gpu_experts import QWEN3_30B
 from benchmarks.gpu_quantised import FORMS, random_matrix
+from tests.engine.driving import make_engine, piece, random_tokens
 from tests.gpu.target import DEVICE, ON_GPU
 from tests.gpu.test_kernels import CLAMPED, WHERE, assert_close, backends, placed, random_experts, spec  # noqa: F401
 
@@ -102,6 +104,17 @@ def test_a_graph_follows_its_input(made, form):
         replay = device.capture(lambda: linear(fed))
         fed.copy_(x)
         assert_close(replay(), expected(x), torch.float32)
+
+
+@pytest.mark.slow
+def test_an_engine_with_quantised_weights_and_kv_agrees_with_the_reference_in_graphs(tinier, gpu_engine):
+    settings, tokens = {"quantization": "int4", "kv_dtype": "int8"}, random_tokens(11)
+    engine = gpu_engine(tinier, graphs=GraphRule(2), **settings)
+    reference = make_engine(tinier, kernel="torch", **settings)
+    for start, stop in (0, 10), (10, 11):
+        step = [piece(tokens, start, stop, [3])]
+        torch.testing.assert_close(engine.logits(step), reference.logits(step), atol=0.1 if ON_GPU else 1e-2, rtol=0)
+    assert engine.graph_steps == 1
 
 
 @pytest.mark.slow

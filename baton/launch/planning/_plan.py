@@ -68,6 +68,9 @@ def make_plan(
     draft: ModelSpec | None = None,
 ) -> Plan:
     """For the counts as they stand. `on_loopback` says that the nodes listen where no other host can reach them."""
+    # Its keys are reported to have biases in the hundreds, beside which a row's other items round to nothing.
+    if settings.kv_cache_dtype != "auto" and spec.family == "qwen2":
+        raise StartupError("Qwen2 and Qwen2.5 have keys too uneven for 8 bits. Drop --kv-cache-dtype.")
     sizes, spec = {role: settings.size(role) for role in ROLES}, spec.quantised_as(settings.quantization)
     for role in ROLES:
         if settings.count(role) and sizes[role] not in spec.tensor_parallel_sizes:
