@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -11,18 +12,21 @@ import grpc
 from msgspec import structs
 
 from baton.cluster import ETCD_ERRORS
-from baton.core import ROLES, BatonError, RequestError, Role
+from baton.core import ROLES, BatonError, RequestError, Role, other_role
 from baton.protocol import HostRecord, NodeRecord, node_pb2, node_pb2_grpc
 from baton.v1 import admin_pb2 as pb
 from baton.v1 import admin_pb2_grpc
 from controller.admin._leader import OPERATORS_HOLD_S
 from controller.admin._spread import spread
 from controller.admin._status import cluster_status, host_statuses, node_status, request_statuses
+from controller.admin._switching import with_switch
 from controller.server import Controller
 
 MAX_NODES = 1024  # Of one role.
 
 _TIMEOUT_S = 3
+_POLL_S = 0.01
+_SWITCH_MARGIN_S = 15
 _FORWARDED = ("baton-forwarded", "1")  # On a call from another controller, which must not be passed on again.
 _CLIENT_CLOSED_REQUEST = 499  # Unlike a 5xx, it does not make clients send the request again.
 
@@ -62,10 +66,31 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         return pb.AbortResponse(aborted=aborted)
 
     async def Drain(self, request: pb.NodeRequest, context: "_Context[Any, Any]") -> pb.NodeStatus:
-        return await self._set_draining(request.id, True, context)
+        return await self._set_draining(request, True, context)
 
     async def Resume(self, request: pb.NodeRequest, context: "_Context[Any, Any]") -> pb.NodeStatus:
-        return await self._set_draining(request.id, False, context)
+        return await self._set_draining(request, False, context)
+
+    async def Switch(self, request: pb.NodeRequest, context: "_Context[Any, Any]") -> pb.NodeStatus:
+        """The node's host does it, since it holds the ids, and must restart the node in its new role."""
+        record, controller = await self._obedient(request.id, context), self._controller
+        try:
+            await self._ask_host_to_switch(record)
+        except BatonError as error:
+            await context.abort(_Code.FAILED_PRECONDITION, f"{record.id} cannot switch: {error}.")
+        except ETCD_ERRORS:
+            await context.abort(_Code.ABORTED, "etcd, which keeps the counts, does not answer. Try again shortly.")
+        _record("switch", context, node=record.id)
+
+        def switched() -> NodeRecord | None:
+            ready = controller.core.budget.ready(other_role(record.role))
+            return next((each.record for each in ready if each.record.address == record.address), None)
+
+        await _until(switched, limit_s := controller.identity.settings.shutdown_timeout + _SWITCH_MARGIN_S)
+        if (successor := switched()) is None:
+            message = f"{record.id} has not switched in {limit_s:g} s. Its host keeps the new counts, and has the log."
+            await context.abort(_Code.ABORTED, message)
+        return node_status(controller, successor)
 
     async def Scale(self, request: pb.ScaleRequest, context: "_Context[Any, Any]") -> pb.ScaleResponse:
         wanted: dict[Role, int] = {role: getattr(request, role) for role in ROLES if request.HasField(role)}
@@ -101,8 +126,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             raise TimeoutError
         return [structs.replace(host, scaled_at_s=now) for host in spread(hosts, wanted)]
 
-    async def _set_draining(self, node_id: str, draining: bool, context: "_Context[Any, Any]") -> pb.NodeStatus:
-        """The node itself keeps this state, so every controller learns it from the same reports."""
+    async def _obedient(self, node_id: str, context: "_Context[Any, Any]") -> NodeRecord:
         core = self._controller.core
         records = {record.id: record for record in core.roster.records()}
         if (record := records.get(node_id)) is None:
@@ -111,18 +135,43 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         if node_id not in core.budget.nodes:
             cause = core.roster.problem(record) or "it is still starting"
             await context.abort(_Code.FAILED_PRECONDITION, f"{node_id} takes no orders now: {cause}.")
+        return record
+
+    async def _set_draining(
+        self, request: pb.NodeRequest, draining: bool, context: "_Context[Any, Any]"
+    ) -> pb.NodeStatus:
+        """The node itself keeps this state, so every controller learns it from the same reports."""
+        record, nodes = await self._obedient(request.id, context), self._controller.core.budget.nodes
+        drain = node_pb2.ControlRequest.DRAIN_AND_MOVE if request.move else node_pb2.ControlRequest.DRAIN
         try:
-            await self._order(record, node_pb2.ControlRequest.DRAIN if draining else node_pb2.ControlRequest.RESUME)
+            await self._order(record, drain if draining else node_pb2.ControlRequest.RESUME)
         except grpc.aio.AioRpcError as error:
-            await context.abort(_Code.FAILED_PRECONDITION, f"{node_id} takes no orders now: {error.details()}.")
-        _record("drain" if draining else "resume", context, node=node_id)
+            await context.abort(_Code.FAILED_PRECONDITION, f"{record.id} takes no orders now: {error.details()}.")
+        _record("drain" if draining else "resume", context, node=record.id, move=(draining and request.move) or None)
         # Wait for its report, so that a status call that follows this one agrees with it.
-        deadline = time.monotonic() + _TIMEOUT_S
-        while (node := core.budget.nodes.get(node_id)) and node.report.draining != draining:
-            if time.monotonic() > deadline:
-                break
-            await asyncio.sleep(0.01)
+        await _until(lambda: record.id not in nodes or nodes[record.id].report.draining == draining, _TIMEOUT_S)
+        if draining and request.wait:
+            await self._until_empty(record, context)
         return node_status(self._controller, record)
+
+    async def _until_empty(self, record: NodeRecord, context: "_Context[Any, Any]") -> None:
+        while (node := self._controller.core.budget.nodes.get(record.id)) and node.report.draining:
+            if not node.requests:
+                return
+            await asyncio.sleep(_POLL_S)
+        await context.abort(_Code.ABORTED, f"{record.id} was {'resumed' if node else 'lost'} before it was empty.")
+
+    async def _ask_host_to_switch(self, record: NodeRecord) -> None:
+        controller = self._controller
+        others = (each for each in controller.core.budget.ready("decode") if each.id != record.id)
+        if record.role == "decode" and not any(others):
+            raise BatonError(
+                "it is the last decode node that takes requests. First switch a prefill node, resume a decode node, "
+                "or add one with `baton admin scale`"
+            )
+        host = controller.rollout.host_of(record.id)
+        neighbours = [each for each in controller.core.roster.records() if controller.rollout.host_of(each.id) == host]
+        await controller.identity.registry.rewrite_hosts(partial(with_switch, record, host, neighbours, time.time()))
 
     async def _order(self, record: NodeRecord, kind: "node_pb2.ControlRequest.Kind") -> node_pb2.ControlReply:
         async with self._network.open_channel(record.address) as channel:
@@ -150,6 +199,12 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             others = (each for each in self._controller.controllers if each.id != self._controller.identity.id)
             await asyncio.gather(*(ask(each.id, each.admin_address) for each in others))
         return replies, sorted(unreachable)
+
+
+async def _until(condition: Callable[[], object], limit_s: float) -> None:
+    deadline = time.monotonic() + limit_s
+    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_S)
 
 
 def _is_forwarded(context: "_Context[Any, Any]") -> bool:
