@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from baton.cluster import Network, Registry, Rollout, Trouble, newest_catalogue
-from baton.core import Request, RequestError, Role, member_id
+from baton.core import ROLES, Request, RequestError, Role, member_id
 from baton.models import AdapterStore
 from baton.protocol import (
     Adapter,
@@ -20,6 +20,7 @@ from baton.protocol import (
     Fingerprint,
     HostRecord,
     NodeRecord,
+    PlannerRecord,
     Record,
     Restart,
     head_pb2,
@@ -76,6 +77,7 @@ class Controller:
         self.expected = dict(identity.expected)
         self.hosts: list[HostRecord] = []
         self.controllers: list[ControllerRecord] = []
+        self.planned: PlannerRecord | None = None  # The last that was seen, so it outlasts a change of leader.
         self.knows_members = False
         self.catalogue = Catalogue(id=identity.fingerprint.adapters)
         self.adapters: dict[str, Adapter] = {}  # By name. It is replaced and never changed, so any thread may read it.
@@ -157,6 +159,7 @@ class Controller:
         self.lapses.update(records, time.monotonic())
         self.hosts = [record for record in records if isinstance(record, HostRecord)]
         self.controllers = [record for record in records if isinstance(record, ControllerRecord)]
+        self.planned = next((record for record in records if isinstance(record, PlannerRecord)), self.planned)
         claimed = {record.id for record in records if isinstance(record, Claim)}
         nodes = [record for record in records if isinstance(record, NodeRecord)]
         if self.core.roster.adopt_weights(host.fingerprint for host in self.hosts if host.fingerprint):
@@ -175,10 +178,18 @@ class Controller:
         self.core.reply(node_id, reply, now := time.monotonic())
         if reply.report.link_bound and (advice := self._link_warnings.take(self.core.budget.nodes[node_id], now)):
             _log.warning("%s: %s", node_id, advice)
-        self._came_up = self._came_up or all(
-            len(self.core.budget.ready(role)) >= count for role, count in self.expected.items()
-        )
+        self._came_up = self._came_up or self._has_ready(self.expected) or self._has_planned_shape()
         self._flush()
+
+    def _has_ready(self, counts: dict[Role, int]) -> bool:
+        return all(len(self.core.budget.ready(role)) >= count for role, count in counts.items())
+
+    def _has_planned_shape(self) -> bool:
+        """A controller that starts among running hosts may find the shape that it expects long since changed."""
+        settings, total = self.identity.settings, sum(self.expected.values())
+        asked = {role: sum(host.count(role) for host in self.hosts) for role in ROLES}
+        least = min(total, settings.node_bounds[0]) if settings.node_bounds else total
+        return settings.follows_plan and sum(asked.values()) >= least and self._has_ready(asked)
 
     def _broke(self, node_id: str, reason: str) -> None:
         if (node := self.core.budget.nodes.get(node_id)) and not node.report.draining:

@@ -16,7 +16,7 @@ from baton.api.http import Connection, ConnectionLimit, TlsLayer
 from baton.cluster import ApiKeys, HttpsCertificate, Registration, http_url, listen
 from baton.core import RequestError
 from baton.protocol import ControllerRecord
-from controller.admin import AdminServer
+from controller.admin import AdminServer, Leader
 from controller.server import Controller, ControllerIdentity
 
 # Longer than common clients and proxies keep an idle connection, so that they never reuse one that is being closed.
@@ -92,6 +92,10 @@ class ApiServer:
         self.controller.start()
         self.tasks.spawn(self._registration.hold())
         self.tasks.spawn(self._keys.watch())
+        if self.controller.identity.settings.is_planned:
+            leader = Leader(self.controller)
+            self.controller.troubles.append(leader.trouble)
+            self.tasks.spawn(leader.run())
         if self._certificate:
             self.tasks.spawn(self._certificate.watch())
         await self._admin.start()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -82,6 +83,8 @@ def status(client: _Client, as_json: bool) -> None:
             click.echo(f"{node.id}: {remark}")
     for problem in filter(None, (*reply.etcd_problems, reply.rollout)):
         click.echo(problem)
+    if reply.HasField("planner"):
+        _print_planner(reply.planner)
     if len(reply.hosts) > 1:
         click.echo()
         _print_hosts(reply.hosts)
@@ -164,7 +167,10 @@ def switch(client: _Client, node: str, as_json: bool) -> None:
 @click.pass_obj
 def scale(client: _Client, prefill: int | None, decode: int | None, as_json: bool) -> None:
     """Change the number of nodes. Nodes switch roles where they can, and those that go are emptied first."""
-    _print_hosts(client.call("Scale", pb.ScaleRequest(prefill=prefill, decode=decode), as_json).hosts)
+    reply: pb.ScaleResponse = client.call("Scale", pb.ScaleRequest(prefill=prefill, decode=decode), as_json)
+    _print_hosts(reply.hosts)
+    if reply.held_s:
+        click.echo(f"\nThe planner leaves these counts for {reply.held_s / 60:g} minutes, and then follows the load.")
     click.echo("\n`baton admin status` shows the nodes as they come and go.")
 
 
@@ -176,6 +182,16 @@ def flush_cache(client: _Client, as_json: bool) -> None:
     reply: pb.FlushCacheResponse = client.call("FlushCache", pb.FlushCacheRequest(), as_json)
     click.echo(f"Cached blocks dropped: {reply.blocks}")
     _check_complete(reply)
+
+
+def _print_planner(planner: pb.PlannerStatus) -> None:
+    click.echo(
+        f"\nThe planner, on {planner.leader}, wants {planner.wanted_prefill} prefill + {planner.wanted_decode} decode."
+    )
+    for note in planner.notes:
+        click.echo(note)
+    for decision in planner.decisions:
+        click.echo(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(decision.time_s))}  {decision.reason}")
 
 
 def _print_hosts(hosts: Iterable[pb.HostStatus]) -> None:

@@ -83,9 +83,8 @@ class Leader:
     def _view(self, record: PlannerRecord) -> View:
         core, hosts = self._controller.core, self._controller.hosts
         nodes, hold = core.budget.nodes.values(), ""
-        generation = self._controller.identity.fingerprint.generation
-        if any(each.state == "ready" and each.fingerprint.generation != generation for each in core.roster.records()):
-            hold = "A change is being rolled, and the shape stays until all nodes have it."
+        if self._controller.rollout.pending:  # A controller then sees only the load of its own generation.
+            hold = "A change is being rolled, and the shape stays until every host has it."
         if not self._settings.follows_plan:
             return View(Shape(record.prefill, record.decode), nodes, hold=hold)
         if until_s := _held_until_s(hosts):

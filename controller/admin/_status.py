@@ -1,7 +1,9 @@
 """A controller's view of the cluster, as the admin API's messages. It asks no one."""
 
+from msgspec import structs
+
 from baton.core import ROLES
-from baton.protocol import HostRecord, NodeRecord, node_pb2
+from baton.protocol import HostRecord, NodeRecord, PlannerRecord, node_pb2
 from baton.v1 import admin_pb2 as pb
 from controller._budget import Estimate
 from controller._link_advice import link_advice
@@ -24,12 +26,23 @@ def cluster_status(controller: Controller, *, with_lost: bool = False) -> pb.Sta
         model=controller.model_name,
         requests=len(controller.core.requests),
         hosts=host_statuses(controller.hosts),
+        planner=controller.planned and _planner_status(controller.planned),
         etcd_problems=controller.etcd_problems(),
         rollout=controller.rollout.summary(),
         controllers=[
             pb.ControllerStatus(id=each.id, url=each.url, admin_address=each.admin_address, pid=each.pid)
             for each in sorted(controller.controllers, key=lambda each: (len(each.id), each.id))
         ],
+    )
+
+
+def _planner_status(record: PlannerRecord) -> pb.PlannerStatus:
+    return pb.PlannerStatus(
+        leader=record.leader,
+        wanted_prefill=record.prefill,
+        wanted_decode=record.decode,
+        notes=record.notes,
+        decisions=[pb.PlannerDecision(**structs.asdict(each)) for each in record.decisions],
     )
 
 

@@ -20,7 +20,7 @@ STARTUP_S = 60.0  # What a new node is taken to need, until one has been timed.
 
 _SWITCH_WINDOW_S, _SCALE_WINDOW_S, _TREND_WINDOW_S = 3.0, 30.0, 90.0
 _SWITCH_PATIENCE_S = 1.0  # Another shape must have been better for this long.
-_SWITCH_REST_S = 6.0  # Hosts read their counts every 2 s, and a node then moves its streams away.
+_SWITCH_REST_S = 3.0  # By then a host has begun the last switch, and the measurement is all of the time since.
 _WORTH_SWITCHING = 0.6  # Under this load, any shape will do.
 _CLEARLY = 1.1  # A smaller difference is within the error of a measurement.
 _WARILY, _REGRET_S = 1.35, 600.0
@@ -154,7 +154,8 @@ class Planner:
         least, most = Shape(*map(max, floor, absent)), Shape(asked.total, asked.total)
         more = demand.times(_CLEARLY / sizing.load(demand, serving))
         splits = self._splits(asked.total, least, most)
-        if not (better := [each for each in splits if each != asked and sizing.fits(more, _less(each, absent))]):
+        better = [each for each in splits if _is_better(sizing, demand, more, serving, _less(each, absent))]
+        if not better:
             self._lopsided_s = None
             return None
         self._lopsided_s = now if self._lopsided_s is None else self._lopsided_s
@@ -193,6 +194,16 @@ class Planner:
         before, after = (self._sizing.load(demand, _less(shape, absent)) for shape in (old, new))
         loads = f"That is {before:.0%} of what the old shape carries within the targets, and {after:.0%} for the new."
         return Decision(new, f"{reason}{self._sizing.describe(demand)}. {loads}")
+
+
+def _is_better(sizing: Sizing, demand: Demand, more: Demand, old: Shape, new: Shape) -> bool:
+    """`more` is clearly more of the demand than the old shape carries."""
+    if new == old or not sizing.fits(more, new):
+        return False
+    if new.decode < old.decode:  # Many running streams would miss their target, for the sake of a few new prompts.
+        return sizing.holds_streams(demand, new.decode)
+    # With no prefill node at all, the first long prompts would slow every stream.
+    return bool(new.prefill) or not sizing.fits(demand, old)
 
 
 def _less(shape: Shape, absent: Shape) -> Shape:

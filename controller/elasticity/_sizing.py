@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from baton.core import Role
@@ -74,6 +75,10 @@ class Sizing:
     def fits(self, demand: Demand, shape: Shape) -> bool:
         return self.decode_nodes(demand, shape.prefill) <= shape.decode
 
+    def holds_streams(self, demand: Demand, decode: int) -> bool:
+        """Whether so many decode nodes would keep the running streams to their target, with no prompts to compute."""
+        return self.decode_nodes(replace(demand, prompts=0, prompt_work=0), 0) * _MOST_USE <= decode
+
     def load(self, demand: Demand, shape: Shape) -> float:
         """The demand, as a share of the most of its kind that the shape carries within the targets."""
         low, high = 1 / _MOST_LOAD, _MOST_LOAD
@@ -113,7 +118,7 @@ class Sizing:
 
     def _overflows_in_time(self, demand: Demand) -> bool:
         """Routing leaves a prompt to a busy decode node only once the prefill queues are several prompts long."""
-        return self.prefills_locally and 2 * _TAIL * _handed_s(demand) <= self._ttft_s
+        return self.prefills_locally and _TAIL * _handed_s(demand) <= self._ttft_s
 
 
 def _handed_s(demand: Demand) -> float:

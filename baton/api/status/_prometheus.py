@@ -48,6 +48,11 @@ class Exporter(Collector):
         yield from self._histograms()
         yield from self._nodes()
         yield from self._drafts()
+        if planned := self._controller.planned:
+            cluster = self._controller.identity.settings.cluster_name
+            wanted = {(cluster, "prefill"): planned.prefill, (cluster, "decode"): planned.decode}
+            text = "The nodes of a role that the planner wants."
+            yield self._many(_Gauge, "baton_wanted_nodes", text, ["cluster_name", "role"], wanted)
         problems = len(self._controller.etcd_problems())
         yield self._one(_Gauge, "baton_etcd_problems", "Problems with etcd that status lists.", problems)
 
