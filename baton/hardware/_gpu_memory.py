@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from baton.core import GraphRule
-from baton.models import MlpSpec, ModelSpec
+from baton.models import MlpSpec, ModelSpec, RecurrenceSpec
 
 STAGING_SLOTS, STAGING_SLOT_MIB = 12, 16  # The buffer through which NIXL moves KV.
 WIDENED_BYTES = 128 << 20  # Of a quantised matrix, that a large step holds in the model's dtype at once.
@@ -62,9 +62,18 @@ def activation_bytes(spec: ModelSpec, dtype: str, tokens: int) -> int:
     queries, keys = spec.heads * max(dims), max(kv_heads * head_dim for kv_heads, head_dim in spec.head_kinds)
     mlp = max(_mlp_width(layer.mlp, spec.hidden_size) for layer in spec.layers)
     narrow = 4 * spec.hidden_size + 2 * (queries + 2 * keys) + 3 * spec.heads * sum(dims) + mlp
+    if spec.recurrence:
+        narrow += _recurrence_width(spec.recurrence) + 2 * queries  # The second is for the gates of attention.
     # The residual stream, RoPE's angles and what makes the layers' own inputs, in float32.
     wide = 2 * spec.hidden_size + 2 * max(dims) * len(spec.ropes) + 2 * len(spec.layers) * spec.layer_input_size
     return tokens * (narrow * spec.kv_shape(dtype).item_bytes + wide * 4)
+
+
+def _recurrence_width(spec: RecurrenceSpec) -> int:
+    """Its inputs, convolved and not, and its results. Chunking adds a state and a system for each 64 tokens."""
+    keys, values = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
+    chunked = 3 * values + spec.value_heads * (spec.key_dim + 3 * 64) + values * spec.key_dim // 64
+    return 4 * keys + 6 * values + chunked
 
 
 def _mlp_width(mlp: MlpSpec, hidden_size: int) -> int:

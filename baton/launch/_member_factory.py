@@ -166,6 +166,7 @@ class MemberFactory:
         engine = maker()(
             self.folder,
             window_blocks=config.window_blocks,
+            state_slots=config.state_slots,
             max_model_len=self.plan.max_model_len,
             # Without chunks, a whole prompt runs at once.
             budget=config.budget if config.chunk_size else config.budget + self.plan.max_model_len,

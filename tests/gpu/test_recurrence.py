@@ -10,10 +10,13 @@ from baton.engine.backends._delta_rule import recur
 from baton.engine.backends.cuda import DeviceStates, open_device
 from baton.engine.backends.cuda._cache import DeviceBuffer
 from baton.engine.backends.cuda.triton import _recurrence
+from baton.hardware._gpu_memory import activation_bytes
 from baton.models import RecurrenceSpec
 from tests.checkpoints import tiny_checkpoint
+from tests.engine.driving import piece, random_tokens
 from tests.families import RECURRENT_FAMILIES, assert_logprobs_equal_transformers
 from tests.gpu.target import DEVICE, ON_GPU
+from tests.gpu.test_memory import peak_bytes
 
 PUBLISHED = RecurrenceSpec(key_heads=2, group=3, key_dim=128, value_dim=128, taps=4)
 
@@ -74,13 +77,15 @@ def test_long_spans_go_to_the_chunked_kernels_beside_a_decode(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_hybrid_equals_transformers_in_eager_steps_and_in_padded_graphs(gpu_engine, tmp_path):
+def test_a_hybrid_equals_transformers_in_eager_steps_and_in_padded_graphs_and_fits_its_share(gpu_engine, tmp_path):
     narrow = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 16}
     layers = {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]}
     folder = tiny_checkpoint(tmp_path, **RECURRENT_FAMILIES["qwen3-next"] | narrow | layers)
     engine = gpu_engine(folder, block_size=4, max_num_seqs=2, graphs=GraphRule(8, warms_up=ON_GPU))
     assert_logprobs_equal_transformers(engine, folder, stops=(5, 11, 12, 13))
     assert engine.graph_steps == 3
+    step, share = [piece(random_tokens(48), 0, 48, list(range(12)))], activation_bytes(engine.spec, "float32", 48)
+    assert share / 4 < peak_bytes(lambda: engine.logits(step)) <= share
 
 
 @pytest.mark.parametrize("on_device", [False, True])

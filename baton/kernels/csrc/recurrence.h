@@ -39,6 +39,11 @@ INLINE const float *input_at(const KeyHead *h, Channels c, long token) {
     return h->r->x + (h->span.row + token) * input_width(h->r) + c.column;
 }
 
+/* A head's part of a row lies far from its part of the next, where the processor does not look ahead. */
+INLINE void prefetch(const float *from, long count) {
+    for (long i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
 KERNEL void convolve(const KeyHead *h, long token, float *mixed) {
     long count = h->r->tap_count, stride = convolved_width(h->r);
     for (int part = 0; part < 3; part++) {
@@ -46,6 +51,7 @@ KERNEL void convolve(const KeyHead *h, long token, float *mixed) {
         const float *inputs[count], *taps = h->r->taps + c.column;
         float *out = mixed + c.channel;
         for (long tap = 0; tap < count; tap++) inputs[tap] = input_at(h, c, token + 1 - count + tap);
+        if (token + 4 < h->span.count) prefetch(input_at(h, c, token + 4), c.width);
         long i = 0;
         for (; i + LANES <= c.width; i += LANES) {
             Floats sum = {0};
@@ -80,7 +86,7 @@ typedef struct {
     float decays[RUN_TOKENS], strengths[RUN_TOKENS];
 } Run;
 
-/* One pass for each token updates a panel, answers the query, and recalls for the next key, in the order of `recall`. */
+/* A token's one pass updates a panel, answers the query, and recalls for the next key, in the order of `recall`. */
 KERNEL __attribute__((noinline)) void update_panel(const KeyHead *h, const Run *run, long column, float *panel,
                                                    long stride, const float *recalled, float *answers) {
     long dim = h->r->key_dim, channels = h->channels;
@@ -124,6 +130,8 @@ KERNEL void run_value_head(const KeyHead *h, long member, long row, long count, 
         float time = gates[heads] + r->biases[head];
         run.decays[t] = exp_negative(splat(-r->rates[head] * (time > 20 ? time : log1pf(expf(time)))))[0];
         run.strengths[t] = sigmoid(splat(gates[0]))[0];
+        prefetch(r->x + (row + t) * input_width(r) + convolved_width(r) + head * width, width);
+        prefetch(r->out + ((row + t) * heads + head) * width, width);
     }
     recall(recalled, matrix, mixed + rows, rows, width);
     for (long column = 0; column < width; column += PANEL) {
@@ -149,9 +157,10 @@ INLINE long value_head_scratch(const Recurrence *r) { return r->key_dim * PANEL 
 
 KERNEL void run_key_head(const void *job, long index, float *scratch) {
     const Recurrence *r = job;
-    KeyHead h = {r, r->spans[index / r->key_heads], index % r->key_heads, convolved_width(r) / r->key_heads, padded_width(r)};
+    long channels = convolved_width(r) / r->key_heads;
+    KeyHead h = {r, r->spans[index / r->key_heads], index % r->key_heads, channels, padded_width(r)};
     if (!h.span.count) return;
-    long kept = r->tap_count - 1, matrices = r->group * r->key_dim * r->value_dim, floats = matrices + kept * h.channels;
+    long kept = r->tap_count - 1, matrices = r->group * r->key_dim * r->value_dim, floats = matrices + kept * channels;
     float *first_slot = r->states + h.head * floats, *mixed = scratch + value_head_scratch(r);
     h.matrices = first_slot + h.span.target * r->slot_floats;
     h.history = h.matrices + matrices;
