@@ -150,7 +150,7 @@ def test_the_nodes_that_an_operator_names_switch_even_if_the_counts_come_out_the
 
 
 def test_a_node_that_must_switch_back_first_ends_the_switch_that_it_is_in():
-    assert switched(host(member("prefill-0", 0, is_switching=True), decode=1)) == []
+    assert switched(host(member("prefill-0", 0, is_switching=True), member("prefill-1", 1), prefill=1, decode=1)) == []
 
 
 def carry_out(state):

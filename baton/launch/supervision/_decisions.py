@@ -144,10 +144,12 @@ def _retirements(host: HostState) -> Iterator[Retire]:
 
 def _surplus(host: HostState, kind: Kind) -> list[MemberState]:
     """Those that serve no one go first, and then the newest."""
-    by_use = sorted(
-        (member for member in host.staying(kind) if member.holds_id),
-        key=lambda member: (member.liveness.phase != "running" or member.liveness.is_draining, member.index),
-    )
+
+    def use(member: MemberState) -> tuple[bool, bool, int]:
+        # An operator may have named one whose switch has just ended, by an incarnation that it has yet to report.
+        return member.is_switching, member.liveness.phase != "running" or member.liveness.is_draining, member.index
+
+    by_use = sorted((member for member in host.staying(kind) if member.holds_id), key=use)
     return by_use[host.wanted[kind] :]
 
 
