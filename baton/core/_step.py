@@ -212,7 +212,9 @@ class KVShape:
 
     @property
     def token_bytes(self) -> int:
-        return self.pool_bytes(1, 1)
+        if not (self.other and (places := self.other.layers)):
+            return self.layers * self.layer_bytes
+        return (self.layers - len(places)) * self.layer_bytes + len(places) * self.of_layer(min(places)).layer_bytes
 
 
 class DeviceBytes(Protocol):

@@ -17,10 +17,13 @@ from tests.rig import prompt
 from tests.tokenizer import VOCAB_SIZE, save_tokenizer
 from tests.up import Up
 
-# Between them they have experts, sinks, windows, two kinds of RoPE, partial RoPE, norms across ranks and a tower.
+# Between them they have experts, sinks, windows, two kinds of RoPE, partial RoPE, norms across ranks, a tower,
+# unlike heads and shared KV.
 TINY = [
     pytest.param("gpt-oss", 2, 1, marks=pytest.mark.slow),
     pytest.param("gemma3-vision", 1, 2, marks=pytest.mark.soak),
+    pytest.param("gemma4-unified-vision", 2, 1, marks=pytest.mark.slow),
+    pytest.param("gemma4-shared-kv", 1, 2, marks=pytest.mark.soak),
     pytest.param("olmo2", 4, 1, marks=pytest.mark.soak),
     pytest.param("phi4-mini", 1, 2, marks=pytest.mark.soak),
 ]

@@ -86,6 +86,15 @@ def launch_quantised(spec, dtype):
     backend.mixture(router, Stack([gate_up] * 2, None), Stack([down] * 2, None), Routing(2, 1), SILU)(new(2, 128))
 
 
+def launch_gemma(spec, dtype):
+    """The full layers of Gemma 4 26B-A4B, whose heads are the widest, and a layer that reads their KV."""
+    spec, vector = replace(spec, heads=16, kv_heads=2, head_dim=512), torch.empty(512)
+    layer = AttentionLayer(0, 1.0, norms=HeadNorms(vector, vector), kv_projections=1, value_norm=True)
+    for kv_dtype in "auto", "fp8":
+        launch_attention(spec, dtype, layer, kv_dtype=kv_dtype)
+    launch_attention(spec, dtype, layer._replace(kv_projections=0))
+
+
 def compile_for(capability, launch):
     """Call `launch`, and return the kernels that it would have run."""
     target, compiled, run = GPUTarget("cuda", capability, 32), [], triton.JITFunction.run
@@ -115,6 +124,6 @@ def describe(kernel):
 
 if __name__ == "__main__":
     spec = ModelSpec.read(Path(sys.argv[1]))
-    launch = launch_quantised if sys.argv[2:] == ["quantised"] else launch_all
+    launch = {"": launch_all, "quantised": launch_quantised, "gemma": launch_gemma}["".join(sys.argv[2:])]
     kernels = [each for capability in (80, 90) for each in compile_for(capability, lambda: launch(spec, "bfloat16"))]
     print(json.dumps([describe(kernel) for kernel in kernels]))

@@ -43,6 +43,12 @@ def test_every_quantised_form_compiles_for_sm_80_and_sm_90(tiny, tmp_path):
     assert compiled(tiny, tmp_path, "quantised") == [(sm, name) for sm in ("sm_80", "sm_90") for name in names]
 
 
+@pytest.mark.slow
+def test_heads_of_512_compile_within_the_shared_memory_of_sm_80_and_sm_90(tiny, tmp_path):
+    names = ["rotate_and_store", "attend", "attend", "merge"] * 3
+    assert compiled(tiny, tmp_path, "gemma") == [(sm, name) for sm in ("sm_80", "sm_90") for name in names]
+
+
 def test_the_benchmark_needs_none_of_the_clusters_libraries():
     script = BARE + "import baton.engine.backends.cuda.triton; runpy.run_module('benchmarks.gpu', run_name='__main__')"
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

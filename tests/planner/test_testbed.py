@@ -40,6 +40,21 @@ def test_one_token_reads_only_its_own_experts_and_a_large_step_reads_all(invoke)
     assert (one, many) == pytest.approx((2 * 12.75e9 / 3840e9 + 1e-3, 2 * 46.6e9 / 3840e9 + 1.2e-3), rel=0.02)
 
 
+def test_unlike_heads_and_shared_kv_are_costed_by_each_layers_own(invoke):
+    """Ten windowed layers have 8 heads of 128, two full ones have 1 of 512, and the last six only read KV."""
+    config = GEMMA | {"architectures": ["Gemma4ForCausalLM"], "num_hidden_layers": 12, "num_kv_shared_layers": 6}
+    config |= {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "vocab_size_per_layer_input": LLAMA["vocab_size"],
+    }
+    profile = Bed.calculate(find_gpu("h100"), spec=saved(config)).profile
+    costs = profile.costs
+    assert profile.kv_token_bytes == 4 * (5 * 8 * 128 + 512)
+    assert costs.decode_context_s == pytest.approx(2 * profile.kv_token_bytes / 2680e9)
+    assert (costs.window_share, costs.window_pair_share, costs.experts_s) == pytest.approx((10 / 11, 5 / 9, 0))
+
+
 def test_windowed_layers_shorten_a_step_and_a_hand_off(invoke):
     def gaps_ms(config):
         saved(config)
