@@ -76,6 +76,8 @@ def test_the_planner_counts_what_the_slots_hold(base, mix):
 def test_every_family_equals_peft_on_every_module_that_it_may_adapt(family, tmp_path_factory, tmp_path):
     folder = family_checkpoint(tmp_path_factory, family)
     modules = (name.removeprefix("model.").removesuffix(".weight") for name in store_of(tmp_path, folder)[0].shapes)
+    if family == "qwen3-moe-partly-dense":  # peft takes the name of any MLP's projection for that of the experts'.
+        modules = (name for name in modules if ".mlp." not in name)
     targets = rf"(?!.*(vision|audio)).*\.({'|'.join(modules)})"
     adapter = tiny_adapter(tmp_path / "adapter", folder, r=4, target_modules=targets)
     store, digests = store_of(tmp_path, folder, adapter)
