@@ -1,5 +1,6 @@
 """The commands, variables and probes that the chart renders, run as plain processes."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -8,7 +9,7 @@ import psutil
 import pytest
 
 from tests.client import until
-from tests.helm.chart import program, render
+from tests.helm.chart import CHART, program, render
 from tests.helm.pods import Pods
 
 pytestmark = pytest.mark.slow
@@ -104,3 +105,38 @@ async def test_a_pod_that_loses_its_ray_is_not_ready_until_it_has_started_afresh
         await until(lambda: not pods[DECODE].passes("readinessProbe"))
         await until(lambda: pods[DECODE].passes("readinessProbe"))
         assert (tokens_made(pods, HEAD), pods[DECODE].stop()) == (8, 0)
+
+
+@pytest.mark.soak
+async def test_with_one_decode_pod_a_setting_and_a_version_roll_and_no_request_or_pod_fails(tiny_model, tmp_path):
+    """The Service sends each request to a controller that is ready. Metadata on the path stands in for a version."""
+    (newer := tmp_path / "newer").mkdir()
+    variables = [{"name": "PYTHONPATH", "value": f"{newer}:{CHART.parents[1]}"}]
+    values = {"model": str(tiny_model), "settings": SETTINGS, "prefill": {"replicas": 0}, "env": variables}
+
+    def upgrade():
+        (metadata := newer / "baton_serve-9.0.dist-info").mkdir()
+        (metadata / "METADATA").write_text("Name: baton-serve\nVersion: 9.0\n")
+
+    def change_setting():
+        with open(pods[HEAD].path("/config/settings.yaml"), "a") as config:
+            config.write("\nblock-size: 32\n")
+
+    with Pods(render(values), tmp_path) as pods:
+        pods.start(*ETCD)
+        pods.start(HEAD, CONTROLLER, DECODE)
+        for starts, change in enumerate((change_setting, upgrade), 2):
+            assert pods[HEAD].stop() == 0
+            change()
+            pods[HEAD].start()
+            for _ in range(300):
+                if pods[DECODE].output.count("This host is ready") == starts:
+                    break
+                ready = [name for name in (HEAD, CONTROLLER) if pods[name].passes("readinessProbe")]
+                assert tokens_made(pods, ready[0]) == 8
+                await asyncio.sleep(1)
+            assert [tokens_made(pods, name) for name in (HEAD, CONTROLLER)] == [8, 8]
+            assert [pods[name].output.count("starts afresh") for name in (CONTROLLER, DECODE)] == [starts - 1] * 2
+        key = f"Authorization: Bearer {pods.secret('baton-auth')['api-key']}"
+        assert "9.0" in pods.curl(f"http://{pods[CONTROLLER].ip}:8000/version", "-H", key).stdout
+        assert [name for name, pod in pods.items() if pod.process.poll() is not None] == []

@@ -56,6 +56,7 @@ class HostRollout:
 
     async def take_turn(self) -> None:
         """Return once it is this host's turn, which it can be only while its record `wants` the head's generation."""
+        self._open_turn = self._view = None  # Of a change that was undone.
         while True:
             with contextlib.suppress(*ETCD_ERRORS):  # The registration says what is wrong with etcd.
                 async with self._registry.etcd.connect() as client:

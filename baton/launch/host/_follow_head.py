@@ -135,7 +135,7 @@ class HeadFollower:
                     _log.warning("The head has another etcd, so the hosts cannot take turns, and all change now")
                     return True
                 wants = config.fingerprint.generation
-            elif self.asked.is_set() if self.asked else installed_version() == message.version:
+            elif installed_version() == message.version or (self.asked and self.asked.is_set()):
                 wants = f"{message.version}-"  # Only that version can read the rest.
             else:
                 raise BatonError(
