@@ -67,7 +67,7 @@ def table(
         made = random_matrix(form or FORMS["Q8_0"], outputs, inputs)
         return made if form else made._replace(read=made.read().detach, quantised=None)
 
-    def seconds(copies: list[Linear], tokens: int, inputs: int) -> float:
+    def seconds(copies: Sequence[Linear], tokens: int, inputs: int) -> float:
         x = cache.pages.new_empty(tokens, inputs).normal_()
 
         def work() -> Tensor:
@@ -86,7 +86,7 @@ def table(
     yield f"| {' | '.join(headers)} |\n|---|{'--:|' * (len(headers) - 1)}"
     for name, form in ({dtype: None} | FORMS).items():
         weights = matrix(form, *shape)
-        linears: list[Linear] = [backend.linear(weights, None) for _ in range(_COPIES)]
+        linears = [backend.linear(weights, None) for _ in range(_COPIES)]
         router = Stack([matrix(None, mlp.routing.experts, hidden)], None)
         gate_up, down = (
             Stack([matrix(form, *sides)] * mlp.routing.experts, None)

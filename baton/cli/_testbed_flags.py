@@ -6,7 +6,7 @@ import click
 
 from baton.cli._options import CommandT
 from baton.cli._workload_flags import FILE, Flags
-from baton.core import StartupError
+from baton.core import KVDtype, StartupError
 from baton.launch.specs import find_spec
 from baton.planner import GPUS, GRPC_GB_PER_S, Testbed, find_gpu
 from baton.settings import flag
@@ -27,7 +27,8 @@ def testbed_options(command: CommandT) -> CommandT:
 
 
 def choose_testbed(flags: Flags, model: str | None) -> Testbed:
-    path, link_rate, kv_dtype = flags["profile"], flags["link_rate"], flags["kv_cache_dtype"] or "auto"
+    path, link_rate = flags["profile"], flags["link_rate"]
+    kv_dtype: KVDtype = flags["kv_cache_dtype"] or "auto"
     for name in "kv_cache_dtype", "quantization":
         if flags[name] not in (None, "auto") and not (flags["gpu"] or model):
             fix = "Calibrate a cluster that has it, and drop it here" if path else "Give --gpu or --model"
