@@ -12,7 +12,7 @@ from baton.models._config import read_json_object
 from baton.models._decoder import Decoder
 from baton.models._header import StoredTensor, read_header
 from baton.models._stored import is_skipped, plain_name
-from baton.models._tensors import Piece, Weight, layer_weights, weights_in
+from baton.models._tensors import Piece, Weight, layer_weights, model_weights, weights_in
 
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 RANK_STEP = 4  # The kernels take ranks in multiples of this.
@@ -49,7 +49,8 @@ def padded_rank(rank: int) -> int:
 
 
 def adaptable_weights(model: Decoder) -> Iterator[Weight]:
-    """The layers' matrices, but for a mixture's router and experts."""
+    """The layers' matrices, but for a mixture's router and experts. Also the projection that makes layers' inputs."""
+    yield from model_weights(model, Shard()).layer_inputs[1:2]
     for index, layer in enumerate(model.layers):
         weights = layer_weights(model, index, Shard())
         outside = weights._replace(router=None, gate_up=(), down=()) if layer.mlp.routing else weights

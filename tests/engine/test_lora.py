@@ -2,12 +2,15 @@ import pytest
 import torch
 
 from baton.hardware import lora_bytes
+from baton.launch._download import find_model
 from baton.models import ModelSpec
-from tests.adapters import MAX_RANK, store_of, three_adapters, tiny_adapter
+from tests.adapters import KINDS, MAX_RANK, store_of, three_adapters, tiny_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.adapting import logprobs_together, pefts_logprobs
 from tests.engine.driving import KERNELS, make_engine
 from tests.families import FAMILIES, family_checkpoint
+from tests.gguf_files import contents, source_checkpoint, write_gguf
+from tests.quantised_checkpoints import FORMATS, quantise
 
 
 @pytest.fixture(scope="module")
@@ -71,12 +74,32 @@ def test_the_planner_counts_what_the_slots_hold(base, mix):
     assert lora_bytes(ModelSpec.read(base), "bfloat16", 3, MAX_RANK) == held
 
 
+@pytest.mark.parametrize("name", ["awq", "gptq in act-order"])
+def test_on_a_quantised_base_an_adapter_equals_peft_on_the_dequantised_weights(tmp_path, name):
+    plain = tiny_checkpoint(tmp_path / "plain", hidden_size=128, intermediate_size=128)
+    packed = quantise(plain, tmp_path / "packed", *FORMATS[name]())
+    adapter = tiny_adapter(tmp_path / "adapter", plain, **KINDS["whole"])
+    store, digests = store_of(tmp_path, packed, adapter)
+    actual = logprobs_together(adapting(packed, store), ["", *digests])
+    torch.testing.assert_close(actual, pefts_logprobs(plain, [None, adapter]), atol=2e-3, rtol=0)
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_on_a_gguf_file_whose_heads_are_interleaved_an_adapter_equals_peft(tmp_path_factory, tmp_path):
+    source = source_checkpoint(tmp_path_factory, "llama")
+    folder, _ = find_model(str(write_gguf(tmp_path / "a.gguf", *contents(source, "llama"))), None, needs_weights=True)
+    adapter = tiny_adapter(tmp_path / "adapter", source, **KINDS["whole"])
+    store, digests = store_of(tmp_path, folder, adapter)
+    actual = logprobs_together(adapting(folder, store), ["", *digests])
+    torch.testing.assert_close(actual, pefts_logprobs(source, [None, adapter]), atol=1e-4, rtol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_equals_peft_on_every_module_that_it_may_adapt(family, tmp_path_factory, tmp_path):
     folder = family_checkpoint(tmp_path_factory, family)
     modules = (name.removeprefix("model.").removesuffix(".weight") for name in store_of(tmp_path, folder)[0].shapes)
-    if family == "qwen3-moe-partly-dense":  # peft takes the name of any MLP's projection for that of the experts'.
+    if "mlp_only_layers" in FAMILIES[family]:  # peft takes the name of any MLP's projection for that of the experts'.
         modules = (name for name in modules if ".mlp." not in name)
     targets = rf"(?!.*(vision|audio)).*\.({'|'.join(modules)})"
     adapter = tiny_adapter(tmp_path / "adapter", folder, r=4, target_modules=targets)
