@@ -194,6 +194,41 @@ def _print_planner(planner: pb.PlannerStatus) -> None:
         click.echo(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(decision.time_s))}  {decision.reason}")
 
 
+@admin.command()
+@_json
+@click.pass_obj
+def loras(client: _Client, as_json: bool) -> None:
+    """List the LoRA adapters."""
+    if found := client.call("Loras", pb.LorasRequest(), as_json).loras:
+        print_table(["Name", "Digest", "Loaded from"], [(each.name, each.digest[:12], each.path) for each in found])
+    else:
+        click.echo("No adapter is loaded.")
+
+
+@admin.command()
+@click.argument("name")
+@click.argument("path")
+@click.option("--replace", is_flag=True, help="Take the name from another adapter.")
+@_json
+@click.pass_obj
+def load_lora(client: _Client, name: str, path: str, replace: bool, as_json: bool) -> None:
+    """Serve a LoRA adapter, from a folder on the controller's host."""
+    client.call(
+        "LoadLora", pb.LoadLoraRequest(name=name, path=os.path.abspath(path), replace=replace), as_json, waits=True
+    )
+    click.echo(f"Requests can now name the model {name}.")
+
+
+@admin.command()
+@click.argument("name")
+@_json
+@click.pass_obj
+def unload_lora(client: _Client, name: str, as_json: bool) -> None:
+    """Stop serving a LoRA adapter."""
+    client.call("UnloadLora", pb.UnloadLoraRequest(name=name), as_json)
+    click.echo(f"{name} is unloaded. Its requests in progress will finish.")
+
+
 def _print_hosts(hosts: Iterable[pb.HostStatus]) -> None:
     rows = [(host.address, host.prefill, host.decode, host.max_nodes) for host in hosts]
     print_table(["Host", "Prefill", "Decode", "Room for"], rows)

@@ -76,6 +76,21 @@ class AdminStub:
                 request_serializer=baton_dot_v1_dot_admin__pb2.FlushCacheRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_admin__pb2.FlushCacheResponse.FromString,
                 _registered_method=True)
+        self.Loras = channel.unary_unary(
+                '/baton.v1.Admin/Loras',
+                request_serializer=baton_dot_v1_dot_admin__pb2.LorasRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_admin__pb2.LorasResponse.FromString,
+                _registered_method=True)
+        self.LoadLora = channel.unary_unary(
+                '/baton.v1.Admin/LoadLora',
+                request_serializer=baton_dot_v1_dot_admin__pb2.LoadLoraRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_admin__pb2.Lora.FromString,
+                _registered_method=True)
+        self.UnloadLora = channel.unary_unary(
+                '/baton.v1.Admin/UnloadLora',
+                request_serializer=baton_dot_v1_dot_admin__pb2.UnloadLoraRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_admin__pb2.LorasResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -139,6 +154,28 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Loras(self, request, context):
+        """Lists the LoRA adapters that requests can name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadLora(self, request, context):
+        """Copies an adapter to every host, and then serves it. INVALID_ARGUMENT if the model cannot run it, ALREADY_EXISTS if
+        another has the name, and FAILED_PRECONDITION without --enable-lora. A call that fails changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLora(self, request, context):
+        """Requests in progress finish with it. Returns those that are left. NOT_FOUND if there is none of that name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -181,6 +218,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.FlushCache,
                     request_deserializer=baton_dot_v1_dot_admin__pb2.FlushCacheRequest.FromString,
                     response_serializer=baton_dot_v1_dot_admin__pb2.FlushCacheResponse.SerializeToString,
+            ),
+            'Loras': grpc.unary_unary_rpc_method_handler(
+                    servicer.Loras,
+                    request_deserializer=baton_dot_v1_dot_admin__pb2.LorasRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_admin__pb2.LorasResponse.SerializeToString,
+            ),
+            'LoadLora': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLora,
+                    request_deserializer=baton_dot_v1_dot_admin__pb2.LoadLoraRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_admin__pb2.Lora.SerializeToString,
+            ),
+            'UnloadLora': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLora,
+                    request_deserializer=baton_dot_v1_dot_admin__pb2.UnloadLoraRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_admin__pb2.LorasResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -401,6 +453,87 @@ class Admin:
             '/baton.v1.Admin/FlushCache',
             baton_dot_v1_dot_admin__pb2.FlushCacheRequest.SerializeToString,
             baton_dot_v1_dot_admin__pb2.FlushCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Loras(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Admin/Loras',
+            baton_dot_v1_dot_admin__pb2.LorasRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.LorasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLora(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Admin/LoadLora',
+            baton_dot_v1_dot_admin__pb2.LoadLoraRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.Lora.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLora(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Admin/UnloadLora',
+            baton_dot_v1_dot_admin__pb2.UnloadLoraRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.LorasResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from baton.cluster import serve_adapters
 from baton.protocol import head_pb2, head_pb2_grpc
 from baton.v1 import admin_pb2, admin_pb2_grpc
 from controller.admin._service import AdminService
@@ -28,7 +29,9 @@ class AdminServer:
         self._controller = controller
         self._server, self.address = identity.network.bind_server(identity.settings.admin_port, _limits())
         self._health = health.aio.HealthServicer()
-        admin_pb2_grpc.add_AdminServicer_to_server(AdminService(controller), self._server)
+        admin_pb2_grpc.add_AdminServicer_to_server(AdminService(controller, self.address), self._server)
+        if identity.adapters:
+            serve_adapters(self._server, identity.adapters, identity.network)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         head_pb2_grpc.add_HeadServicer_to_server(_Head(identity.join_config), self._server)
         reflection.enable_server_reflection([_ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)

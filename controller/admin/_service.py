@@ -16,6 +16,7 @@ from baton.core import ROLES, BatonError, RequestError, Role, other_role
 from baton.protocol import HostRecord, NodeRecord, node_pb2, node_pb2_grpc
 from baton.v1 import admin_pb2 as pb
 from baton.v1 import admin_pb2_grpc
+from controller.admin._adapters import AdapterAdmin
 from controller.admin._leader import OPERATORS_HOLD_S
 from controller.admin._spread import spread
 from controller.admin._status import cluster_status, host_statuses, node_status, request_statuses
@@ -38,7 +39,8 @@ _log.setLevel(logging.INFO)  # Members otherwise log only warnings.
 
 
 class AdminService(admin_pb2_grpc.AdminServicer):
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, address: str) -> None:
+        self._adapters = AdapterAdmin(controller, address)
         self._controller = controller
         self._network = controller.identity.network
 
@@ -119,6 +121,19 @@ class AdminService(admin_pb2_grpc.AdminServicer):
                 response.blocks += result.flushed_blocks
         _record("flush-cache", context, blocks=response.blocks, unreachable=list(response.unreachable) or None)
         return response
+
+    async def Loras(self, request: pb.LorasRequest, context: "_Context[Any, Any]") -> pb.LorasResponse:
+        return self._adapters.listing()
+
+    async def LoadLora(self, request: pb.LoadLoraRequest, context: "_Context[Any, Any]") -> pb.Lora:
+        loaded = await self._adapters.load(request, context)
+        _record("load-lora", context, name=loaded.name, path=loaded.path, digest=loaded.digest)
+        return loaded
+
+    async def UnloadLora(self, request: pb.UnloadLoraRequest, context: "_Context[Any, Any]") -> pb.LorasResponse:
+        left = await self._adapters.unload(request.name, context)
+        _record("unload-lora", context, name=request.name)
+        return left
 
     @staticmethod
     def _spread(wanted: dict[Role, int], now: float, hosts: list[HostRecord]) -> list[HostRecord]:
