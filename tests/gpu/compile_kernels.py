@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 
 from baton.core import Sampling, Slice
 from baton.engine import PagedCache
-from baton.engine.backends import Angles, AttentionLayer, HeadNorms, Matrix, Stack
+from baton.engine.backends import Angles, AttentionLayer, HeadNorms, LoraBank, Matrix, Stack
 from baton.engine.backends.cuda._device import Device
 from baton.engine.backends.cuda._layout import Layout, Sizes
 from baton.engine.backends.cuda.triton import TritonBackend
@@ -95,6 +95,15 @@ def launch_gemma(spec, dtype):
     launch_attention(spec, dtype, layer._replace(kv_projections=0))
 
 
+def launch_lora(spec, dtype):
+    """A qkv projection and a down projection of Qwen3-8B, at ranks 16 and 256."""
+    cache = PagedCache(spec.kv_shape(dtype), 16, 1, CPU)
+    backend, new, words = TritonBackend(spec, cache), cache.pages.new_empty, torch.zeros(4, dtype=torch.int32)
+    for parts, rank, inputs, outputs in (3, 16, 4096, 6144), (1, 256, 12288, 4096):
+        bank = LoraBank(new(4, parts, rank, inputs), new(4, rank, outputs), words, words)
+        backend.add_lora(new(2, outputs), new(2, inputs), bank, words)
+
+
 def compile_for(capability, launch):
     """Call `launch`, and return the kernels that it would have run."""
     target, compiled, run = GPUTarget("cuda", capability, 32), [], triton.JITFunction.run
@@ -124,6 +133,10 @@ def describe(kernel):
 
 if __name__ == "__main__":
     spec = ModelSpec.read(Path(sys.argv[1]))
-    launch = {"": launch_all, "quantised": launch_quantised, "gemma": launch_gemma}["".join(sys.argv[2:])]
+    launch = (
+        launch_lora
+        if sys.argv[2:] == ["lora"]
+        else {"": launch_all, "quantised": launch_quantised, "gemma": launch_gemma}["".join(sys.argv[2:])]
+    )
     kernels = [each for capability in (80, 90) for each in compile_for(capability, lambda: launch(spec, "bfloat16"))]
     print(json.dumps([describe(kernel) for kernel in kernels]))

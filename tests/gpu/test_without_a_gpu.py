@@ -21,7 +21,11 @@ def compiled(folder, tmp_path, *arguments):
         subprocess.check_output([sys.executable, HERE / "compile_kernels.py", folder, *arguments], env=os.environ | own)
     )
     assert all(each["machine_code_bytes"] for each in kernels)
-    assert all(each["tensor_cores"] for each in kernels if each["name"] in ("attend", "project", "multiply"))
+    assert all(
+        each["tensor_cores"]
+        for each in kernels
+        if each["name"] in ("attend", "project", "multiply", "shrink", "expand")
+    )
     # sm_86 and sm_89 get sm_80's code, and have the least shared memory.
     assert all(each["shared_bytes"] <= (99 if each["target"] == "sm_80" else 227) << 10 for each in kernels)
     return [(each["target"], each["name"]) for each in kernels]
@@ -47,6 +51,12 @@ def test_every_quantised_form_compiles_for_sm_80_and_sm_90(tiny, tmp_path):
 def test_heads_of_512_compile_within_the_shared_memory_of_sm_80_and_sm_90(tiny, tmp_path):
     names = ["rotate_and_store", "attend", "attend", "merge"] * 3
     assert compiled(tiny, tmp_path, "gemma") == [(sm, name) for sm in ("sm_80", "sm_90") for name in names]
+
+
+@pytest.mark.slow
+def test_the_lora_kernels_compile_for_sm_80_and_sm_90(tiny, tmp_path):
+    names = ["shrink", "expand"] * 2
+    assert compiled(tiny, tmp_path, "lora") == [(sm, name) for sm in ("sm_80", "sm_90") for name in names]
 
 
 def test_the_benchmark_needs_none_of_the_clusters_libraries():
