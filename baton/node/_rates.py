@@ -35,7 +35,9 @@ class Rates:
     def __init__(self, config: SchedulerConfig) -> None:
         self.prompt_tokens_computed = 0
         self._effort = pb.Effort(max_num_seqs=config.max_num_seqs)
-        self._step_s = 0.0
+        self._last_step: tuple[float, int] | None = None  # Of those with decodes: its time and its prompt tokens.
+        self._added_token_s = _Ratio()
+        self._step_s = self._decodes_s = 0.0
         self._token_s, self._step_tokens = _Ratio(), _Ratio()
         self._link_token_s, self._link_bytes_per_s = _Ratio(), _Ratio()
         self._link_busy_s = 0.0
@@ -61,21 +63,33 @@ class Rates:
         self.heartbeat(now)
         if self._froze:
             return
-        effort, prompt_s = self._effort, 0.0
         if prompt_tokens:
-            prompt_s = max(0.0, seconds - self._step_s) if decodes else seconds
-            self._token_s.add(prompt_s, prompt_tokens, now)
+            self._token_s.add(max(0.0, seconds - self._step_s) if decodes else seconds, prompt_tokens, now)
             self._step_tokens.add(prompt_tokens**2, prompt_tokens, now)
-            effort.prompts += sum([bool(piece.choices) for piece in slices[decodes:]])
-            effort.prompt_s += prompt_s
-            effort.prompt_steps += not decodes
         else:
             self._step_s += (seconds - self._step_s) * (_STEP_WEIGHT if self._step_s else 1)
+        effort, prompt_s = self._effort, self._prompts_part_s(seconds, prompt_tokens, now) if decodes else seconds
+        effort.prompts += sum([bool(piece.choices) for piece in slices[decodes:]])
+        effort.prompt_s += prompt_s
+        effort.prompt_steps += not decodes
+        effort.decode_steps += bool(decodes)
+        effort.decodes += decodes
+        effort.decode_s += seconds - prompt_s
+        if not prompt_tokens:
             effort.least_step_s = min(seconds, effort.least_step_s or seconds)
-        if decodes:
-            effort.decode_steps += 1
-            effort.decodes += decodes
-            effort.decode_s += seconds - prompt_s
+
+    def _prompts_part_s(self, seconds: float, tokens: int, now: float) -> float:
+        """Of a step that also decodes.
+
+        A busy node may never run a step without a prompt to compare with. But its decodes change slowly, so two steps
+        in a row differ mostly by their prompt tokens. Only a long prompt's full chunks do not differ.
+        """
+        (last_s, last_tokens), self._last_step = self._last_step or (seconds, tokens), (seconds, tokens)
+        if more := tokens - last_tokens:
+            self._added_token_s.add((seconds - last_s) * more, more**2, now)
+        if 2 * tokens < self._chunk_tokens or not self._decodes_s:
+            self._decodes_s = seconds - min(seconds, max(0.0, self._added_token_s.value) * tokens)
+        return max(0.0, seconds - self._decodes_s)
 
     def sent(self, sent: Sent) -> None:
         kv_bytes, tokens, busy_s = sent

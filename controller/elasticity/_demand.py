@@ -35,6 +35,8 @@ class Demand:
     step_s: float = 0.0  # A step's fixed cost, in rank-seconds.
     step_tokens: float = 1.0  # What a step gives a stream. Speculation raises it.
     chunk_tokens: int = 1  # The prompt tokens in a step that also decodes.
+    streams_s: float = 0.0  # What the streams that run right now add to one step of every node.
+    pools_held: float = 0.0  # And the pools that they fill.
     prefill_ranks: float = 1.0  # Of the mean node.
     decode_ranks: float = 1.0
 
@@ -75,6 +77,7 @@ class Meter:
     def __init__(self) -> None:
         self._history: deque[_Totals] = deque()
         self._reports: dict[tuple[str, str], pb.LoadReport] = {}
+        self._streams, self._pools_held = 0, 0.0
         # These outlast the nodes that showed them, since a shape may have no node of a role.
         self._step_s = self._link_token_s = 0.0
         self._chunk_tokens = 1
@@ -91,8 +94,9 @@ class Meter:
         for node in nodes:
             if (old := self._reports.get((node.id, node.record.incarnation))) is not None:
                 self._count(totals, node, old, now - self._history[-1].time_s)
-        decoders = [_is_full(node) for node in nodes if node.record.role == "decode"]
-        if self._history and 2 * sum(decoders) > len(decoders):
+        decoders = [node for node in nodes if node.record.role == "decode"]
+        self._streams, self._pools_held = sum(node.report.running for node in decoders), sum(map(_fullness, decoders))
+        if self._history and 2 * sum(map(_is_full, decoders)) > len(decoders):
             totals.full_s += now - self._history[-1].time_s
         # A queue outlasts its node, since its requests go to another. So only the sum of all says what has come.
         totals.queued_tokens = sum(node.report.prefill_tokens + node.report.unsent_tokens for node in nodes)
@@ -132,6 +136,8 @@ class Meter:
             step_s=self._step_s,
             step_tokens=1 + _ratio(span.drafts_accepted, span.decodes),
             chunk_tokens=self._chunk_tokens,
+            streams_s=decode_s * self._streams,
+            pools_held=self._pools_held,
             prefill_ranks=self._ranks.get("prefill") or self._ranks.get("decode", 1),
             decode_ranks=self._ranks.get("decode", 1),
         )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from baton.core import Role
@@ -77,7 +76,9 @@ class Sizing:
 
     def holds_streams(self, demand: Demand, decode: int) -> bool:
         """Whether so many decode nodes would keep the running streams to their target, with no prompts to compute."""
-        return self.decode_nodes(replace(demand, prompts=0, prompt_work=0), 0) * _MOST_USE <= decode
+        if demand.pools_held > decode or not decode:
+            return False
+        return (demand.step_s + demand.streams_s / decode) / demand.decode_ranks <= self._allowed_step_s(demand)
 
     def load(self, demand: Demand, shape: Shape) -> float:
         """The demand, as a share of the most of its kind that the shape carries within the targets."""
