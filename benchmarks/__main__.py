@@ -9,6 +9,7 @@ import click
 
 from baton.core import BatonError
 from benchmarks import (
+    accuracy,
     api_server,
     decisions,
     failures,
@@ -34,6 +35,7 @@ from benchmarks import (
 _NAMES = [
     "decisions",
     "steps",
+    "accuracy",
     "kv-dtypes",
     "gpu-host",
     "serving",
@@ -73,7 +75,15 @@ _NAMES = [
     type=click.Choice(list(serving.WORKLOADS)),
     help="Of serving. By default, all.",
 )
-def bench(names: tuple[str, ...], peers: tuple[str, ...], rounds: int, flags: str, workloads: tuple[str, ...]) -> None:
+@click.option("--checkpoint", "checkpoints", multiple=True, help="Of accuracy: a quantised release of its model.")
+def bench(
+    names: tuple[str, ...],
+    checkpoints: tuple[str, ...],
+    peers: tuple[str, ...],
+    rounds: int,
+    flags: str,
+    workloads: tuple[str, ...],
+) -> None:
     """Run the named benchmarks, or all. Keep the machine otherwise quiet."""
     for name in names or _NAMES:
         click.echo(f"\n{name}")
@@ -83,6 +93,8 @@ def bench(names: tuple[str, ...], peers: tuple[str, ...], rounds: int, flags: st
                     decisions.run()
                 case "kv-dtypes":
                     kv_dtypes.run()
+                case "accuracy":
+                    accuracy.run(checkpoints)
                 case "steps":
                     steps.run()
                 case "gpu-host":  # In a process of its own, since it gives Triton a driver that is not there.

@@ -6,12 +6,10 @@ import re
 import signal
 
 import pytest
-import torch
-from tokenizers import Tokenizer
 
 from baton.launch._download import find_model
-from tests.checkpoints import assert_same_tokens, reference_logits, reference_model, tiny_checkpoint
-from tests.engine.test_real_model import TEXT
+from tests.checkpoints import assert_same_tokens, reference_logits, tiny_checkpoint
+from tests.end_to_end.accuracy import BOUNDS, assert_close_to_transformers
 from tests.families import FAMILIES
 from tests.rig import prompt
 from tests.tokenizer import VOCAB_SIZE, save_tokenizer
@@ -61,25 +59,8 @@ async def test_a_family_crosses_unequal_nodes_and_is_cached_forked_and_recovered
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(("dtype", "least_agreement", "most_error"), [("float32", 1, 1e-4), ("bfloat16", 0.97, 0.04)])
+@pytest.mark.parametrize("dtype", BOUNDS)
 @pytest.mark.parametrize("model", REAL)
-async def test_a_real_model_stays_close_to_transformers(model, dtype, least_agreement, most_error):
-    """The prefill node scores a text, and the decode node continues it after the hand-off."""
+async def test_a_real_model_stays_close_to_transformers(model, dtype):
     folder = find_model(model, None, needs_weights=True)[0]
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokens = tokenizer.encode(TEXT).ids
-    with Up(model, *f"--dtype {dtype} --local-prefill never --max-model-len 1024 --num-blocks 128".split()) as up:
-        (scored,) = (await up.complete(tokens, 1, logprobs=1, echo=True))["choices"]
-        (made,) = (await up.complete(tokens, 64, logprobs=1, ignore_eos=True))["choices"]
-        kernel = (await up.node_where("decode", lambda node: node["kv_bytes_received"]))["kernel"]
-    sequence, count = tokens + made["token_ids"], len(tokens) - 1
-    expected = reference_logits(reference_model(folder, keep=False), sequence)[:-1].log_softmax(1)
-    best = expected.argmax(1).tolist()
-    tops = [max(top, key=top.get) for top in scored["logprobs"]["top_logprobs"][1 : count + 1]]
-    same = [top == tokenizer.decode([token], False) for top, token in zip(tops, best, strict=False)]
-    same += [ours == theirs for ours, theirs in zip(made["token_ids"], best[count:], strict=True)]
-    actual = torch.tensor(scored["logprobs"]["token_logprobs"][1 : count + 1] + made["logprobs"]["token_logprobs"])
-    agreement, error = sum(same) / len(same), float((actual - expected[range(len(same)), sequence[1:]]).abs().mean())
-    print(f"\n{model} in {dtype} on {kernel}, {len(same)} positions: same top token {agreement:.1%}, error {error:.2g}")
-    assert agreement >= least_agreement
-    assert error <= most_error
+    await assert_close_to_transformers(model, folder, dtype, lambda: folder)
