@@ -24,6 +24,7 @@ from benchmarks import (
     planning,
     priority,
     published,
+    recurrent,
     serving,
     sharding,
     speculation,
@@ -55,6 +56,7 @@ _NAMES = [
     "link",
     "link-grid",
     "windows",
+    "recurrent",
     "published",
     "plan",
     "plan-real",
@@ -133,6 +135,8 @@ def bench(
                     link_grid.run()
                 case "windows":
                     windows.run()
+                case "recurrent":
+                    recurrent.run(rounds)
                 case "published":
                     published.run()
                 case "plan":

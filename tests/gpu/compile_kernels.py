@@ -13,16 +13,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.core import Sampling, Slice
+from baton.core import Sampling, Slice, StateShape
 from baton.engine import PagedCache
-from baton.engine.backends import Angles, AttentionLayer, HeadNorms, LoraBank, Matrix, Stack
+from baton.engine._states import StatePool
+from baton.engine.backends import Angles, AttentionLayer, HeadNorms, LoraBank, Matrix, RecurrentLayer, Stack
 from baton.engine.backends.cuda._device import Device
 from baton.engine.backends.cuda._layout import Layout, Sizes
 from baton.engine.backends.cuda.triton import TritonBackend
 from baton.engine.backends.cuda.triton._backend import TaskBatch
 from baton.engine.backends.cuda.triton._draw import Drawer
 from baton.hardware import SamplerRows
-from baton.models import SILU, Activation, ModelSpec, Routing
+from baton.models import SILU, Activation, ModelSpec, RecurrenceSpec, Routing
 from benchmarks.gpu_quantised import FORMS, random_matrix
 
 CPU = torch.device("cpu")
@@ -104,6 +105,18 @@ def launch_lora(spec, dtype):
         backend.add_lora(new(2, outputs), new(2, inputs), bank, words)
 
 
+def launch_recurrence(spec, dtype):
+    """A recurrent layer of Qwen3.5-27B, and the gates of its attention and of a shared MLP."""
+    recurrence, vector = RecurrenceSpec(16, 3, 128, 128, 4), torch.empty(128)
+    cache = PagedCache(spec.kv_shape(dtype), 16, 1, CPU)
+    cache.states, new = StatePool(StateShape(1, 16, 4 * recurrence.state_floats), 1), cache.pages.new_empty
+    backend, layout = TritonBackend(replace(spec, recurrence=recurrence), cache), Layout.padding(Sizes(2, 1, 1, 1, 1))
+    recur = backend.recurrence(TaskBatch.over(torch.from_numpy(layout.words), layout.sizes, None))
+    recur(RecurrentLayer(0, vector, vector, vector, vector), new(2, 16384), new(2, 96))
+    for gates in 6144, 1:
+        backend.gate(new(2, 6144), new(2, gates))
+
+
 def compile_for(capability, launch):
     """Call `launch`, and return the kernels that it would have run."""
     target, compiled, run = GPUTarget("cuda", capability, 32), [], triton.JITFunction.run
@@ -133,10 +146,6 @@ def describe(kernel):
 
 if __name__ == "__main__":
     spec = ModelSpec.read(Path(sys.argv[1]))
-    launch = (
-        launch_lora
-        if sys.argv[2:] == ["lora"]
-        else {"": launch_all, "quantised": launch_quantised, "gemma": launch_gemma}["".join(sys.argv[2:])]
-    )
+    launch = globals()[f"launch_{''.join(sys.argv[2:]) or 'all'}"]
     kernels = [each for capability in (80, 90) for each in compile_for(capability, lambda: launch(spec, "bfloat16"))]
     print(json.dumps([describe(kernel) for kernel in kernels]))

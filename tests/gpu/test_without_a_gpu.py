@@ -59,6 +59,12 @@ def test_the_lora_kernels_compile_for_sm_80_and_sm_90(tiny, tmp_path):
     assert compiled(tiny, tmp_path, "lora") == [(sm, name) for sm in ("sm_80", "sm_90") for name in names]
 
 
+@pytest.mark.slow
+def test_the_recurrent_layers_kernels_compile_for_sm_80_and_sm_90(tiny, tmp_path):
+    names = ["convolve", "recur", "norm_and_gate", "gate", "gate"]
+    assert compiled(tiny, tmp_path, "recurrence") == [(sm, name) for sm in ("sm_80", "sm_90") for name in names]
+
+
 def test_the_benchmark_needs_none_of_the_clusters_libraries():
     script = BARE + "import baton.engine.backends.cuda.triton; runpy.run_module('benchmarks.gpu', run_name='__main__')"
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
