@@ -51,6 +51,7 @@ class Estimate:
     prefill_tokens: int = 0
     last_number: int = 0
     prefilled_s: float = float("-inf")  # When it was last given a prompt that would renew its rates.
+    recovered_s: float = float("-inf")  # When its streams will have made up for the prompts that it chose to compute.
     is_silent: bool = False  # It, or one of its ranks, may have frozen.
     report: pb.LoadReport = field(default_factory=pb.LoadReport)
     unreported: deque[_Charge] = field(default_factory=deque)

@@ -91,7 +91,7 @@ class ControllerCore:
         """`name` is never used again, not even by this controller after a restart."""
         self.roster = Roster(fingerprint)
         self.budget = DPBudget(settings.load_balance_method, has_priorities=settings.scheduling_policy == "priority")
-        self.router = Router(self.budget, settings.local_prefill)
+        self.router = Router(self.budget, settings.local_prefill, settings.targets_s.get("tpot"))
         self.silences = Silences()
         self.moves = Moves(self.budget, self._send)
         self.requests: OrderedDict[int, _RequestState] = (

@@ -7,6 +7,8 @@ from controller._budget import Ahead, Estimate
 
 _CLEAR_GAIN = 1.25  # A smaller difference is within a prediction's error.
 _STALL_WEIGHT = 2  # A wait after the first token is a stream that stops dead, which is worse than a later start.
+_USABLE_SPARE, _LEAST_SPARE = 0.7, 0.05  # Of the time that a decode node's steps leave under the tpot target.
+_RECOVERY_TOKENS = 30  # A stream may be behind that target for about so many tokens.
 _STALE_S = 60.0  # An idle node's rates are believed for this long after its last prompt, so a slow one is tried again.
 
 
@@ -27,6 +29,19 @@ def prefers_local(prefill: Candidate, decode: Candidate, tokens: int, now: float
     if decode.uncached <= min(tokens / 2, prefill.uncached):  # A follow-up turn, with its history on the decode node.
         return local_s <= _CLEAR_GAIN * handed_off_s
     return _CLEAR_GAIN * local_s < handed_off_s
+
+
+def recovery_s(prefill: Candidate, decode: Candidate, tpot_s: float, now: float) -> float | None:
+    """When the decode node's streams would be back on their target after this prompt, or None if that is too late.
+
+    Without this, prompts that overflow the prefill nodes would make every running stream miss it.
+    """
+    report = decode.node.report
+    if not report.running:
+        return now
+    spare = max(_LEAST_SPARE, _USABLE_SPARE * (1 - report.step_s / tpot_s))
+    until_s = max(now, decode.node.recovered_s) + decode.uncached * _token_costs_s(prefill, decode, now)[1] / spare
+    return until_s if until_s - now <= _RECOVERY_TOKENS * tpot_s else None
 
 
 def _handed_off_s(prefill: Candidate, decode: Candidate, token_s: float, link_token_s: float) -> float:

@@ -9,7 +9,7 @@ from baton.settings import LocalPrefill
 from controller._backoff import PairBackoff
 from controller._budget import DPBudget, Estimate
 from controller._cache_index import Holders, cached_on
-from controller._prediction import Candidate, prefers_local
+from controller._prediction import Candidate, prefers_local, recovery_s
 
 _MOST_IMBALANCE = 2  # So that a prefix which many prompts share cannot draw them all to one decode node.
 _RUNNERS_UP = 3  # A slow prefill node is given little, so it is always the least loaded. It must not hide the others.
@@ -22,10 +22,11 @@ class Route(NamedTuple):
 
 
 class Router:
-    def __init__(self, budget: DPBudget, local_prefill: LocalPrefill) -> None:
+    def __init__(self, budget: DPBudget, local_prefill: LocalPrefill, tpot_s: float | None = None) -> None:
         self.backoff = PairBackoff()
         self._budget = budget
         self._local_prefill = local_prefill
+        self._tpot_s = tpot_s
         # A pool is remembered while its node is away, so that a restart does not turn requests into 400s.
         self._pools: dict[Role, dict[int, int]] = {"prefill": {}, "decode": {}}
         self._largest: dict[Role, int] = {}
@@ -147,7 +148,13 @@ class Router:
             return picked
         others = (node for node in self._budget.ready("prefill") if node is not picked)
         able = (node for node in others if node.capacity >= tokens and node.id not in resting)
-        return next(filter(is_worth, islice(able, _RUNNERS_UP)), None)
+        other = next(filter(is_worth, islice(able, _RUNNERS_UP)), None)
+        if other is None and self._tpot_s:
+            remote = Candidate(picked, tokens - cached_on(picked.id, holders), picked)
+            if (recovered_s := recovery_s(remote, local, self._tpot_s, now)) is None:
+                return picked
+            decode.recovered_s = recovered_s
+        return other
 
 
 def least_pool(request: Request, output_len: int) -> int:

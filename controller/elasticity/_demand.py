@@ -35,6 +35,7 @@ class Demand:
     step_s: float = 0.0  # A step's fixed cost, in rank-seconds.
     step_tokens: float = 1.0  # What a step gives a stream. Speculation raises it.
     chunk_tokens: int = 1  # The prompt tokens in a step that also decodes.
+    queue_s: float = 0.0  # The work of the prompts that wait right now, unless it is for room on decode nodes.
     streams_s: float = 0.0  # What the streams that run right now add to one step of every node.
     pools_held: float = 0.0  # And the pools that they fill.
     prefill_ranks: float = 1.0  # Of the mean node.
@@ -105,12 +106,12 @@ class Meter:
         while now - self._history[0].time_s > 2 * _LONGEST_S:
             self._history.popleft()
 
-    def demand(self, window_s: float, *, in_time: bool) -> Demand:
-        """Over the last `window_s`, or longer where requests are few.
+    def demand(self, window_s: float, *, in_time: bool, least_prompts: int = _LEAST_PROMPTS) -> Demand:
+        """Over the last `window_s`, or longer where that has too few prompts.
 
         Requests that queue for a prefill node bring decode nodes no work yet. With `in_time`, that work counts too.
         """
-        span = self._history[-1].since(self._start(window_s, self._history[-1]))
+        span = self._history[-1].since(self._start(window_s, self._history[-1], least_prompts))
         if not span.time_s:
             return Demand()
         whole = self._history[-1].since(self._history[0])
@@ -136,6 +137,7 @@ class Meter:
             step_s=self._step_s,
             step_tokens=1 + _ratio(span.drafts_accepted, span.decodes),
             chunk_tokens=self._chunk_tokens,
+            queue_s=0 if span.full_s else self._history[-1].queued_tokens * token_s,
             streams_s=decode_s * self._streams,
             pools_held=self._pools_held,
             prefill_ranks=self._ranks.get("prefill") or self._ranks.get("decode", 1),
@@ -152,10 +154,10 @@ class Meter:
         chance = (1 / late.prompts + 1 / early.prompts) ** 0.5
         return float(max(0.0, rise - chance) / ((late.time_s + early.time_s) / 2))
 
-    def _start(self, window_s: float, end: _Totals) -> _Totals:
+    def _start(self, window_s: float, end: _Totals, least_prompts: int = _LEAST_PROMPTS) -> _Totals:
         for start in reversed(self._history):
             span_s = end.time_s - start.time_s
-            if span_s >= _LONGEST_S or (span_s >= window_s and end.prompts - start.prompts >= _LEAST_PROMPTS):
+            if span_s >= _LONGEST_S or (span_s >= window_s and end.prompts - start.prompts >= least_prompts):
                 return start
         return self._history[0]
 

@@ -148,6 +148,9 @@ class Planner:
         asked, sizing = view.asked, self._sizing
         demand = self._meter.demand(_SWITCH_WINDOW_S if self._switches else _SCALE_WINDOW_S, in_time=False)
         serving = _less(asked, absent)
+        # A queue is its own evidence. Every second of waiting for more would take several to catch up on.
+        if is_urgent := self._switches and sizing.is_backed_up(demand, serving.prefill):
+            demand = self._meter.demand(PLAN_EVERY_S / 2, in_time=False, least_prompts=1)
         if now - self._decided_s < _SWITCH_REST_S or sizing.fits(demand.times(1 / _WORTH_SWITCHING), serving):
             self._lopsided_s = None
             return None
@@ -155,11 +158,13 @@ class Planner:
         more = demand.times(_CLEARLY / sizing.load(demand, serving))
         splits = self._splits(asked.total, least, most)
         better = [each for each in splits if _is_better(sizing, demand, more, serving, _less(each, absent))]
+        better = [each for each in better if each.prefill > asked.prefill or not is_urgent]
         if not better:
             self._lopsided_s = None
             return None
         self._lopsided_s = now if self._lopsided_s is None else self._lopsided_s
-        if now - self._lopsided_s < (_SWITCH_PATIENCE_S if self._switches else max(_CALM_S, self._startup_s)):
+        patience_s = _SWITCH_PATIENCE_S if self._switches else max(_CALM_S, self._startup_s)
+        if now - self._lopsided_s < patience_s and not is_urgent:
             return None
         better.sort(key=lambda shape: sizing.load(demand, _less(shape, absent)))
         if shape := next(filter(view.has_room, better), None):
@@ -202,8 +207,8 @@ def _is_better(sizing: Sizing, demand: Demand, more: Demand, old: Shape, new: Sh
         return False
     if new.decode < old.decode:  # Many running streams would miss their target, for the sake of a few new prompts.
         return sizing.holds_streams(demand, new.decode)
-    # With no prefill node at all, the first long prompts would slow every stream.
-    return bool(new.prefill) or not sizing.fits(demand, old)
+    # With no prefill node at all, the first long prompts would slow every stream. So it takes a clear overload.
+    return bool(new.prefill) or not sizing.fits(demand.times(1 / _CLEARLY**2), old)
 
 
 def _less(shape: Shape, absent: Shape) -> Shape:

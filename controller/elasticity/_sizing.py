@@ -80,6 +80,11 @@ class Sizing:
             return False
         return (demand.step_s + demand.streams_s / decode) / demand.decode_ranks <= self._allowed_step_s(demand)
 
+    def is_backed_up(self, demand: Demand, prefill: int) -> bool:
+        """Whether more prompts wait than chance brings, and enough to use up much of the time for a first token."""
+        queue_s, nodes = demand.queue_s / demand.prefill_ranks, max(1, prefill)
+        return queue_s / nodes > max(_TAIL * _handed_s(demand), self._ttft_s / 3)
+
     def load(self, demand: Demand, shape: Shape) -> float:
         """The demand, as a share of the most of its kind that the shape carries within the targets."""
         low, high = 1 / _MOST_LOAD, _MOST_LOAD
