@@ -119,6 +119,15 @@ def test_the_logprobs_of_forks_equal_transformers_after_each_event(tmp_path_fact
         assert sum(node.core.arrivals.sequences_moved for node in decoders) == 2 * (event == "move")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_heads_of_the_published_sizes_equal_transformers_in_a_longer_context(tmp_path, dtype):
+    sizes = {"num_attention_heads": 8, "head_dim": 256, "global_head_dim": 512, "sliding_window": 128}
+    folder = tiny_checkpoint(tmp_path, **FAMILIES[UNIFIED] | sizes | {"num_hidden_layers": 2, "layer_types": None})
+    tokens, actual = logprobs_in_steps(make_engine(folder, dtype=dtype, num_blocks=80), stops=(200, 598, 599, 600))
+    errors = (actual - reference_logits(folder, tokens).log_softmax(1)).abs()
+    assert errors.max() < 1e-3 if dtype == "float32" else errors.mean() < 0.04
+
+
 def test_layers_that_only_read_kv_compute_only_the_wanted_rows(tmp_path_factory):
     engine, rows = make_engine(family_checkpoint(tmp_path_factory, SHARED)), []
     layers = engine._model._layers
