@@ -18,11 +18,12 @@ from controller.elasticity._sizing import Shape, Sizing
 PLAN_EVERY_S = 1.0
 STARTUP_S = 60.0  # What a new node is taken to need, until one has been timed.
 
-_SWITCH_WINDOW_S, _SCALE_WINDOW_S, _TREND_WINDOW_S = 3.0, 30.0, 90.0
+_SWITCH_WINDOW_S, _SCALE_WINDOW_S, _TREND_WINDOW_S = 3.0, 30.0, 60.0
 _SWITCH_PATIENCE_S = 1.0  # Another shape must have been better for this long.
 _SWITCH_REST_S = 3.0  # By then a host has begun the last switch, and the measurement is all of the time since.
 _WORTH_SWITCHING = 0.6  # Under this load, any shape will do.
 _CLEARLY = 1.1  # A smaller difference is within the error of a measurement.
+_BY_FAR = 1.4
 _WARILY, _REGRET_S = 1.35, 600.0
 _CALM_S = 60.0  # Nodes go only after this long without need of them, or after their start-up time if that is longer.
 _MOST_STARTUP_S = 600.0
@@ -83,16 +84,15 @@ class Planner:
             if self._grown_s is not None and now - self._grown_s < 2 * self._startup_s:
                 # A node that is starting would be the one to change its role, and would start again.
                 floor = Shape(*(view.asked.of(role) if absent.of(role) else floor.of(role) for role in ROLES))
-            decision = self._rebalance(view, absent if self._switches else drained, floor, now)
+            decision = self._rebalance(view, demand, absent if self._switches else drained, floor, now)
         if decision:
-            self._needs.clear()
             self._decided_s, self._lopsided_s = now, None
         return decision
 
     def _scale(self, view: View, demand: Demand, drained: Shape, floor: Shape, now: float) -> Decision | None:
         asked = view.asked
         # Nodes that are asked for now must suit the traffic when they come. The measurement is itself a little old.
-        ahead_s = self._startup_s + _SCALE_WINDOW_S / 2
+        ahead_s = self._startup_s + _SCALE_WINDOW_S
         demand = demand.times(1 + min(1, self._meter.growth(_TREND_WINDOW_S) * ahead_s))
         anything = Shape(self._most, self._most)
         least = floor if self._switches else asked
@@ -121,6 +121,9 @@ class Planner:
         shapes = filter(view.has_room, self._ranked(demand, drained, total, floor, most))
         if shape := next(shapes, None):
             self._grown_s, self._shrunk_s = None, now
+            self._too_few = self._too_few if total > self._too_few else 0
+            while self._needs and max(each for _, each in self._needs) >= total:  # The rest count toward the next.
+                self._needs.popleft()
             cause = f"--autoscale allows {self._most}" if asked.total > self._most else "fewer nodes will do"
             return self._decide("Shrinking", asked, shape, drained, demand, cause)
         return None
@@ -143,22 +146,26 @@ class Planner:
                 return self._decide("Growing", asked, shape, drained, demand, cause)
         return None
 
-    def _rebalance(self, view: View, absent: Shape, floor: Shape, now: float) -> Decision | None:
+    def _rebalance(self, view: View, usual: Demand, absent: Shape, floor: Shape, now: float) -> Decision | None:
         """Without --role-switching, this may take a node's whole start-up, so it waits as long as shrinking does."""
-        asked, sizing = view.asked, self._sizing
-        demand = self._meter.demand(_SWITCH_WINDOW_S if self._switches else _SCALE_WINDOW_S, in_time=False)
-        serving = _less(asked, absent)
+        asked, sizing, serving = view.asked, self._sizing, _less(view.asked, absent)
+        demand = self._meter.demand(_SWITCH_WINDOW_S, in_time=False) if self._switches else usual
         # A queue is its own evidence. Every second of waiting for more would take several to catch up on.
         if is_urgent := self._switches and sizing.is_backed_up(demand, serving.prefill):
             demand = self._meter.demand(PLAN_EVERY_S / 2, in_time=False, least_prompts=1)
-        if now - self._decided_s < _SWITCH_REST_S or sizing.fits(demand.times(1 / _WORTH_SWITCHING), serving):
-            self._lopsided_s = None
-            return None
-        least, most = Shape(*map(max, floor, absent)), Shape(asked.total, asked.total)
-        more = demand.times(_CLEARLY / sizing.load(demand, serving))
-        splits = self._splits(asked.total, least, most)
-        better = [each for each in splits if _is_better(sizing, demand, more, serving, _less(each, absent))]
-        better = [each for each in better if each.prefill > asked.prefill or not is_urgent]
+        better = []
+        if now - self._decided_s >= _SWITCH_REST_S and not sizing.fits(demand.times(1 / _WORTH_SWITCHING), serving):
+            splits = self._splits(asked.total, Shape(*map(max, floor, absent)), Shape(asked.total, asked.total))
+            splits = [
+                _less(each, absent) for each in splits if _may_follow(sizing, demand, serving, _less(each, absent))
+            ]
+            better = sizing.carrying(_CLEARLY, demand, serving, splits)
+        if is_urgent:
+            better = [each for each in better if each.prefill > serving.prefill]
+        elif better:  # A few seconds of traffic are believed only if they are far from suiting the shape.
+            better = sizing.carrying(_BY_FAR, demand, serving, better) or sizing.carrying(
+                _CLEARLY, usual, serving, better
+            )
         if not better:
             self._lopsided_s = None
             return None
@@ -166,10 +173,11 @@ class Planner:
         patience_s = _SWITCH_PATIENCE_S if self._switches else max(_CALM_S, self._startup_s)
         if now - self._lopsided_s < patience_s and not is_urgent:
             return None
-        better.sort(key=lambda shape: sizing.load(demand, _less(shape, absent)))
-        if shape := next(filter(view.has_room, better), None):
+        better.sort(key=lambda shape: sizing.load(demand, shape))
+        shapes = [Shape(each.prefill + absent.prefill, each.decode + absent.decode) for each in better]
+        if shape := next(filter(view.has_room, shapes), None):
             return self._decide("Switching", asked, shape, absent, demand, "another split suits the traffic")
-        self.notes.append(f"{better[0]} would suit the traffic, but the hosts cannot run that.")
+        self.notes.append(f"{shapes[0]} would suit the traffic, but the hosts cannot run that.")
         return None
 
     def _fewest(self, demand: Demand, absent: Shape, least: Shape, most: Shape) -> int:
@@ -201,9 +209,8 @@ class Planner:
         return Decision(new, f"{reason}{self._sizing.describe(demand)}. {loads}")
 
 
-def _is_better(sizing: Sizing, demand: Demand, more: Demand, old: Shape, new: Shape) -> bool:
-    """`more` is clearly more of the demand than the old shape carries."""
-    if new == old or not sizing.fits(more, new):
+def _may_follow(sizing: Sizing, demand: Demand, old: Shape, new: Shape) -> bool:
+    if new == old:
         return False
     if new.decode < old.decode:  # Many running streams would miss their target, for the sake of a few new prompts.
         return sizing.holds_streams(demand, new.decode)

@@ -93,6 +93,11 @@ class Sizing:
             low, high = (low, middle) if self.fits(demand.times(1 / middle), shape) else (middle, high)
         return high
 
+    def carrying(self, gain: float, demand: Demand, old: Shape, shapes: list[Shape]) -> list[Shape]:
+        """Those that carry `gain` times as much of such traffic as the `old` shape does."""
+        more = demand.times(gain / self.load(demand, old))
+        return [shape for shape in shapes if self.fits(more, shape)]
+
     def fewest(self, demand: Demand, least: Shape, most: Shape) -> int:
         """The nodes in all of the smallest shape from `least` to `most` that carries the demand, or else of `most`."""
         fewest = most.total
