@@ -130,5 +130,10 @@ def test_8_bit_kv_nearly_doubles_a_pool_and_halves_a_hand_off(invoke):
     assert full["link_busy_s"] / narrow["link_busy_s"] == pytest.approx(256 / 132, rel=0.01)
 
 
+def test_8_bit_kv_is_refused_for_a_family_whose_keys_it_would_spoil(invoke):
+    saved(LLAMA | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"})
+    assert "Drop --kv-cache-dtype" in invoke(simulate, "--model . --kv-cache-dtype fp8").error
+
+
 def test_8_bit_kv_is_refused_where_the_costs_are_not_calculated(invoke):
     assert "Give --gpu or --model" in invoke(simulate, "--kv-cache-dtype int8").error
