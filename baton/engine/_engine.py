@@ -97,10 +97,10 @@ class Engine:
             self._device = open_device(where)
             if where.type == "cpu" and self.kernel != "triton":
                 self.cache = PagedCache(shape, block_size, num_blocks, where, window_blocks)
-                self.cache.states = shape.state and StatePool(shape.state, state_slots)
+                self.cache.states = StatePool(shape.state, state_slots) if shape.state else None
             else:
                 self.cache = DeviceCache(shape, block_size, num_blocks, self._device, window_blocks)
-                self.cache.states = shape.state and DeviceStates(shape.state, state_slots, self._device)
+                self.cache.states = DeviceStates(shape.state, state_slots, self._device) if shape.state else None
             backend = self._backend(split.spec, threads)
             self._profile = StepProfile(backend, where) if profile else None
             backend = self._profile or backend

@@ -11,10 +11,12 @@ from safetensors.torch import load_file, save_file
 from baton.core import Shard, StartupError
 from baton.models import ModelSpec, check_index
 from baton.node.ranks._step_delta import StepReader, StepWriter
+from tests.adapters import store_of, tiny_adapter
 from tests.checkpoints import reference_logits, tiny_checkpoint
+from tests.engine.adapting import logprobs_together, pefts_logprobs
 from tests.engine.driving import KERNELS, generate, make_engine, piece, random_tokens
 from tests.engine.test_sharding import Ranks
-from tests.families import RECURRENT_FAMILIES, assert_logprobs_equal_transformers, family_checkpoint
+from tests.families import RECURRENT_FAMILIES, assert_logprobs_equal_transformers, family_checkpoint, logprobs_in_steps
 
 TOKENS = random_tokens(60)
 BLOCKS = list(range(16))
@@ -161,6 +163,7 @@ def test_experts_may_be_stored_either_way_beside_a_draft_layer(tmp_path_factory,
     assert "does not use" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", ["qwen3.5-moe-vision", "qwen3-next"])
 def test_an_fp8_checkpoint_equals_transformers_on_its_decoded_weights(tmp_path_factory, tmp_path, name, ranks):
@@ -179,3 +182,20 @@ def test_an_fp8_checkpoint_equals_transformers_on_its_decoded_weights(tmp_path_f
         (tmp_path / kind / "config.json").write_text(json.dumps(config | more))
         save_file(tensors, tmp_path / kind / "model.safetensors")
     assert_logprobs_equal_transformers(Ranks(tmp_path / "coded", ranks), tmp_path / "decoded")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next"])
+def test_an_adapter_on_the_recurrent_and_the_gated_layers_equals_peft(tmp_path_factory, tmp_path, name):
+    folder = family_checkpoint(tmp_path_factory, name)
+    adapter = tiny_adapter(tmp_path / "adapter", folder, r=4, target_modules=r".*_attn\.(\w+_proj|in_proj_\w+)")
+    store, digests = store_of(tmp_path, folder, adapter)
+    actual = logprobs_together(Ranks(folder, 2, adapters=store, max_loras=1), ["", *digests])
+    torch.testing.assert_close(actual, pefts_logprobs(folder, [None, adapter]), atol=1e-4, rtol=0)
+
+
+def test_weights_and_kv_in_eight_bits_stay_close_to_transformers_on_any_ranks(folder):
+    tokens, actual = logprobs_in_steps(make_engine(folder, quantization="int8", kv_dtype="int8"))
+    assert 1e-4 < (actual - reference_logits(folder, tokens).log_softmax(1)).abs().median() < 0.15
+    whole, split = make_engine(folder, quantization="int8"), Ranks(folder, 2, quantization="int8")
+    torch.testing.assert_close(logprobs_in_steps(whole), logprobs_in_steps(split), atol=1e-4, rtol=0)

@@ -44,7 +44,7 @@ class DeltaRule:
         self._chunked = _chunked_kernels() if pool.is_cuda else None
         if self._chunked:  # They compile and tune themselves on first use, which no request should wait for.
             zeros = pool.new_zeros(LEAST_CHUNKED, spec.value_heads)
-            self._in_chunks(*self._buffers(LEAST_CHUNKED)[1:], zeros, zeros, torch.zeros_like(self._matrices(0, 0)))
+            self._in_chunks(self._buffers(LEAST_CHUNKED)[1:], zeros, zeros, torch.zeros_like(self._matrices(0, 0)))
 
     def prepare(self, rows: int, words: Tensor, known: list[StateSpan]) -> Recurrence:
         """`words` are the spans on the device. `known` are the same on the host, or empty in a graph."""
@@ -69,7 +69,7 @@ class DeltaRule:
                 strengths, times = gates[own].float().chunk(2, dim=1)
                 log_decays = -layer.rates * functional.softplus(times + layer.biases)
                 before = torch.zeros_like(slot) if source == NO_STATE else self._matrices(source, layer.number)
-                answers[own], after = self._in_chunks(*(each[own] for each in mixed), log_decays, strengths, before)
+                answers[own], after = self._in_chunks([each[own] for each in mixed], log_decays, strengths, before)
                 slot.copy_(after)
             sides = (self._eps, x.shape[1], spec.value_heads, spec.value_dim)
             by_rows(_delta.norm_and_gate, heads, spec.value_dim, out, answers, x, layer.norm, heads, *sides)
@@ -86,11 +86,11 @@ class DeltaRule:
         return self._pool[slot, layer, :, : self._spec.matrix_floats]
 
     def _in_chunks(
-        self, queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, strengths: Tensor, matrices: Tensor
+        self, mixed: list[Tensor], log_decays: Tensor, strengths: Tensor, matrices: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the answers, and the next matrices."""
+        """`mixed` are the queries, keys and values. Return the answers, and the next matrices."""
         assert self._chunked
-        tokens = (each[None] for each in (queries, keys, values, log_decays, strengths.sigmoid()))
+        tokens = (each[None] for each in (*mixed, log_decays, strengths.sigmoid()))
         state = matrices.reshape(1, self._spec.value_heads, self._spec.key_dim, self._spec.value_dim)
         answers, state = self._chunked(*tokens, initial_state=state, output_final_state=True)
         return answers[0], state.view(matrices.shape)
