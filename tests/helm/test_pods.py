@@ -110,13 +110,13 @@ async def test_a_pod_that_loses_its_ray_is_not_ready_until_it_has_started_afresh
 @pytest.mark.soak
 async def test_with_one_decode_pod_a_setting_and_a_version_roll_and_no_request_or_pod_fails(tiny_model, tmp_path):
     """The Service sends each request to a controller that is ready. Metadata on the path stands in for a version."""
-    (newer := tmp_path / "newer").mkdir()
-    variables = [{"name": "PYTHONPATH", "value": f"{newer}:{CHART.parents[1]}"}]
+    variables = [{"name": "PYTHONPATH", "value": f"/tmp/newer:{CHART.parents[1]}"}]
     values = {"model": str(tiny_model), "settings": SETTINGS, "prefill": {"replicas": 0}, "env": variables}
 
     def upgrade():
-        (metadata := newer / "baton_serve-9.0.dist-info").mkdir()
-        (metadata / "METADATA").write_text("Name: baton-serve\nVersion: 9.0\n")
+        for pod in pods.values():
+            (metadata := tmp_path / pod.name / "tmp/newer/baton_serve-9.0.dist-info").mkdir(parents=True)
+            (metadata / "METADATA").write_text("Name: baton-serve\nVersion: 9.0\n")
 
     def change_setting():
         with open(pods[HEAD].path("/config/settings.yaml"), "a") as config:
@@ -129,7 +129,7 @@ async def test_with_one_decode_pod_a_setting_and_a_version_roll_and_no_request_o
             assert pods[HEAD].stop() == 0
             change()
             pods[HEAD].start()
-            for _ in range(300):
+            for _ in range(150):
                 if pods[DECODE].output.count("This host is ready") == starts:
                     break
                 ready = [name for name in (HEAD, CONTROLLER) if pods[name].passes("readinessProbe")]
