@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.engine._lora import Adapters
 from baton.engine._sharding import Whole
-from baton.engine._weights import Source, open_matrix, read_weight
+from baton.engine._weights import DummyWeights, Source, open_matrix, read_weight
 from baton.engine.backends import (
     AttentionLayer,
     Backend,
@@ -156,7 +156,9 @@ class Loader:
     def _rounding(self) -> Kinds[Form | None]:
         """For --quantization, and for random weights that stand for a quantised checkpoint."""
         quantisation = self.spec.quantisation
-        return quantisation.forms if quantisation and not quantisation.stored_sizes else Kinds(None, None, None)
+        if quantisation and (not quantisation.stored_sizes or isinstance(self.source, DummyWeights)):
+            return quantisation.forms
+        return Kinds(None, None, None)
 
     def _vector(self, weight: Weight) -> Tensor:
         return read_weight(self.source, weight).to(self.device, torch.float32, copy=True)

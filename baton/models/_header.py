@@ -28,7 +28,8 @@ class StoredTensor(NamedTuple):
     scales: "StoredTensor | None" = None
     zeros: "StoredTensor | None" = None
     groups: "StoredTensor | None" = None  # Of each input, where a group's inputs need not be neighbours.
-    interleaved_heads: int = 0  # If not 0, its rows are so many heads, in each of which the two halves alternate.
+    row_order: tuple[int, ...] = ()  # Where each row lies in a GGUF file, if not in turn.
+    column_order: tuple[int, ...] = ()
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

@@ -13,7 +13,7 @@ import torch
 from baton.core import StartupError
 from baton.engine._weights import Checkpoint
 from baton.launch._download import find_model
-from baton.models import EMBEDDING
+from baton.models import EMBEDDING, ModelSpec
 from baton.models.gguf._tensors import _FORMS
 from tests.engine.driving import KERNELS, make_engine
 from tests.engine.test_sharding import Ranks
@@ -85,6 +85,16 @@ def test_a_type_gives_the_values_that_the_gguf_package_gives(with_embedding, kin
         assert coded.read((), slice(5, 30)).values(coded.scheme.form).equal(actual[5:30])
 
 
+def test_random_weights_stand_for_a_quantised_file_in_as_many_bits(tmp_path_factory, tmp_path):
+    model = contents(source_checkpoint(tmp_path_factory, "llama"), "llama")
+    folder = folder_of(write_gguf(tmp_path / "model.gguf", *model, lambda key: "Q4_0" if "blk" in key else "Q8_0"))
+    forms = ModelSpec.read(folder).quantisation.forms
+    assert (forms.tables.bits, forms.dense.bits, forms.experts) == (8, 4, None)
+    plain = folder_of(write_gguf(tmp_path / "plain.gguf", *model))
+    rounded, exact = (logprobs_in_steps(make_engine(each, dummy_seed=0))[1] for each in (folder, plain))
+    assert 1e-3 < (rounded - exact).abs().mean() < 0.5
+
+
 def test_a_scale_that_is_no_number_is_refused(with_embedding):
     data = random_blocks("Q8_0", 4, 64)
     data[2, :2] = 0xFF
@@ -99,13 +109,25 @@ def test_a_file_that_shrinks_while_it_loads_is_refused(with_embedding, tmp_path)
         checkpoint.read(EMBEDDING, 4, 64)
 
 
-@pytest.mark.parametrize("name", ["llama", "phi4-mini", "granitemoe", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "gpt-oss",
+        "qwen35moe",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("phi4-mini", "granitemoe", "gemma4", "gemma4-moe", "qwen35", "qwen3next")
+        ),
+    ],
+)
 def test_mixed_types_in_parts_give_the_logprobs_of_their_values_on_any_kernel_and_ranks(
     tmp_path_factory, tmp_path, name
 ):
     def kind(key):
         kinds = {"attn_q": "Q4_0", "attn_k": "Q5_1", "attn_output": "Q4_1", "ffn_down": "Q5_0", "ffn_up": "Q4_0"}
-        return "MXFP4" if name == "gpt-oss" and "exps" in key else kinds.get(key.split(".")[-2], "Q8_0")
+        kinds |= {"ssm_out": "Q4_1"}
+        return "MXFP4" if name == "gpt-oss" and "exps" in key else kinds.get(key.rsplit(".", 2)[-2], "Q8_0")
 
     def rounded(key, tensor):
         number = gguf.GGMLQuantizationType[kind(key)]

@@ -25,6 +25,7 @@ lines = []
 for name in ARCHITECTURES:
     checkpoint, path = save_tokenizer(written(folder / name, name)), folder / f"{name}.gguf"
     converter = conversion.get_model_class(json.loads((checkpoint / "config.json").read_text())["architectures"][0])
+    converter.no_mtp = True
     model = converter(checkpoint, gguf.LlamaFileType.ALL_F32, path)
     getattr(model, "impl", model).set_vocab = lambda: None  # It knows only published vocabularies.
     model.write()

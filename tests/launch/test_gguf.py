@@ -119,6 +119,8 @@ def test_a_damaged_header_is_refused(write, place, data, cause):
         ({"llama.block_count": 1}, {}, "holds the tensor blk.1."),
         ({"llama.embedding_length": "wide"}, {}, "is not valid"),
         ({"llama.feed_forward_length": 64}, {}, "has the shape"),
+        ({"prism.hadamard.version": 1}, {}, "prism.hadamard.version"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, {}, "tokenizer.ggml.normalizer.lowercase"),
         ({"tokenizer.ggml.model": "t5"}, {}, "tokenizer 't5'"),
         ({"tokenizer.ggml.pre": "falcon"}, {}, "tokenizer.ggml.pre 'falcon'"),
         ({"tokenizer.ggml.merges": None}, {}, "has no 'merges'"),
@@ -130,6 +132,21 @@ def test_what_would_change_the_answers_is_refused_by_name(write, keys, tensors, 
     message = refusal(path := write(keys=keys, tensors=tensors))
     assert cause in message
     assert str(path) in message
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "tensor"),
+    [
+        ("qwen35", {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}, "blk.3.nextn.enorm.weight"),
+        ("gemma4", {}, "blk.3.attn_k_norm.weight"),
+    ],
+)
+def test_blocks_for_drafting_and_projections_of_shared_kv_are_passed_over(
+    tmp_path_factory, tmp_path, name, keys, tensor
+):
+    metadata, tensors = contents(source_checkpoint(tmp_path_factory, name), name)
+    more = write_gguf(tmp_path / "more.gguf", metadata | keys, tensors | {tensor: np.ones(24, "f4")})
+    assert find(more)[1] == find(write_gguf(tmp_path / "model.gguf", metadata, tensors))[1]
 
 
 def test_a_type_that_is_not_read_is_refused_by_name(write):

@@ -26,15 +26,16 @@ def from_gguf(stored: StoredTensor, scheme: Scheme) -> Coded:
 
 def gguf_floats(stored: StoredTensor, part: tuple[slice, ...]) -> Tensor:
     rows, *columns = part or [slice(None)]
-    return _rows(stored, rows).view(_FLOATS[stored.dtype]).view(-1, *stored.shape[1:])[:, *columns]
+    values = _rows(stored, rows).view(_FLOATS[stored.dtype]).view(-1, *stored.shape[1:])
+    if stored.key.endswith(".ssm_a"):  # It holds -exp(A_log).
+        values = values.float().neg().log()
+    return (values[:, list(stored.column_order)] if stored.column_order else values)[:, *columns]
 
 
 def _rows(stored: StoredTensor, rows: slice) -> Tensor:
     """[rows, bytes], in transformers' order. Not a mapping, which kills the process if the file shrinks."""
-    count, order = stored.shape[0], torch.arange(stored.shape[0])
-    if stored.interleaved_heads:
-        order = order.view(stored.interleaved_heads, -1, 2).transpose(1, 2).flatten()
-    order, width = order[rows], stored.size // count
+    order = (torch.tensor(stored.row_order) if stored.row_order else torch.arange(stored.shape[0]))[rows]
+    width = stored.size // stored.shape[0]
     first, last = int(order.min()), int(order.max())
     data = torch.empty(last + 1 - first, width, dtype=torch.uint8)
     try:
@@ -44,7 +45,7 @@ def _rows(stored: StoredTensor, rows: slice) -> Tensor:
                 raise OSError(f"it ends within {stored.key}")
     except OSError as error:
         raise StartupError(f"{stored.path} is missing, truncated or damaged: {error}. Download it again.") from error
-    return data[order - first] if stored.interleaved_heads or len(order) < len(data) else data
+    return data[order - first] if stored.row_order or len(order) < len(data) else data
 
 
 def _read(stored: StoredTensor, scheme: Scheme, _: tuple[int, ...], rows: slice) -> Codes:
@@ -63,6 +64,10 @@ def _read(stored: StoredTensor, scheme: Scheme, _: tuple[int, ...], rows: slice)
         offsets.add_(scales, alpha=1 << form.bits - 1)
     if not (scales if offsets is None else offsets).isfinite().all():
         raise StartupError(f"{stored.key} of {stored.path} holds a scale that is no number. Download it again.")
+    if stored.column_order:
+        groups = [column // form.group for column in stored.column_order[:: form.group]]
+        codes, scales = codes[:, list(stored.column_order)], scales[:, groups]
+        offsets = None if offsets is None else offsets[:, groups]
     return Codes(codes, scales, offsets)
 
 

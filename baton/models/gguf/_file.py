@@ -79,6 +79,10 @@ class Gguf(NamedTuple):
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", "(unnamed)"))
 
+    def own(self, key: str) -> Any:
+        """A key of its architecture, or else 0."""
+        return self.metadata.get(f"{self.architecture}.{key}", 0)
+
     def floats(self, key: str) -> list[float]:
         entry = self.entries[key]
         if entry.type != "F32" or entry.size > _PIECE_BYTES:

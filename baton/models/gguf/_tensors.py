@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 from baton.core import StartupError
 from baton.models._decoder import Decoder, Names
 from baton.models._header import FLOATS, StoredTensor
 from baton.models._tensors import stored_shapes
 from baton.models.gguf._file import Gguf
+from baton.models.gguf._orders import betas_and_alphas, in_usual_order
 from baton.models.quantisation import Form, Scheme
 
 # The form that holds each type's values exactly. The levels of IQ4 are uneven, so they take 8 bits.
@@ -27,16 +29,23 @@ _FORMS = {
     "MXFP4": Form("fp4", 4, 32),
 }
 _TYPES = (*FLOATS, *_FORMS)
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_OUTER = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
 _IN_LAYER = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
     "attn_v": "self_attn.v_proj",
-    "attn_qkv": "self_attn.qkv_proj",
+    "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
-    "attn_sinks": "self_attn.sinks",
+    "attn_sinks.weight": "self_attn.sinks",
     "attn_output": "self_attn.o_proj",
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "post_attention_layernorm",
@@ -48,17 +57,44 @@ _IN_LAYER = {
     "ffn_gate_exps": "mlp.experts.{expert}.gate_proj",
     "ffn_up_exps": "mlp.experts.{expert}.up_proj",
     "ffn_down_exps": "mlp.experts.{expert}.down_proj",
+    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
+    "ffn_up_shexp": "mlp.shared_expert.up_proj",
+    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    # Gemma 4's.
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "layer_output_scale.weight": "layer_scalar",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
 }
+_PHI = {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 _GEMMA = {"ffn_norm": "pre_feedforward_layernorm"}
-_OTHERWISE = {"gemma2": _GEMMA, "gemma3": _GEMMA, "phi3": {"ffn_up": "mlp.gate_up_proj"}}
-_INTERLEAVING = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
-_KEY = re.compile(r"(?:blk\.(\d{1,9})\.)?(\w+)(\.weight|\.bias)")
+_OTHERWISE = {"gemma2": _GEMMA, "gemma3": _GEMMA, "gemma4": _GEMMA, "phi3": _PHI}
+# Newer files hold these two as one. The key has the rows of the second.
+_JOINED = {
+    "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight", "ssm.inner_size"),
+    "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight", "ssm.time_step_rank"),
+}
+_IN_BLOCK = re.compile(r"blk\.(\d{1,9})\.(.*)")
 _IN_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 _MOST_EXPERTS = 4096
 
 
 def as_in_gguf(model: Decoder) -> Decoder:
-    """All families' experts lie alike in GGUF, and Gemma's norms have their 1 added already."""
+    """All families' experts lie alike in GGUF, and norms have their 1 added already."""
     usual = Names()
     names = model.names._replace(
         router=usual.router, expert_gate_up=usual.expert_gate_up, expert_down=usual.expert_down
@@ -68,31 +104,59 @@ def as_in_gguf(model: Decoder) -> Decoder:
 
 def tensors_of(model: Gguf) -> dict[str, StoredTensor]:
     """Each expert of a stack is a tensor. One that has no name in transformers keeps its own."""
-    architecture, tensors = model.architecture, {}
-    in_layer, heads = _IN_LAYER | _OTHERWISE.get(architecture, {}), {}
-    if architecture in _INTERLEAVING:
-        queries = model.metadata.get(f"{architecture}.attention.head_count", 0)
-        heads = {"attn_q": queries, "attn_k": model.metadata.get(f"{architecture}.attention.head_count_kv", queries)}
+    in_layer, tensors = _IN_LAYER | _OTHERWISE.get(model.architecture, {}), {}
     for key, (part, kind, shape, start, size) in model.entries.items():
-        if key in _IN_CONFIG:
-            continue
-        layer, module, suffix = found.groups() if (found := _KEY.fullmatch(key)) else (None, "", "")
         scheme = Scheme("gguf", _FORMS[kind]) if kind in _FORMS else None
-        tensor = StoredTensor(part.path, key, kind, shape, start, size, scheme, interleaved_heads=heads.get(module, 0))
-        if layer and module in in_layer:
-            name = f"model.layers.{layer}.{in_layer[module]}{suffix}".replace("sinks.weight", "sinks")
+        tensor = StoredTensor(part.path, key, kind, shape, start, size, scheme)
+        if not (found := _IN_BLOCK.fullmatch(key)):
+            named = [] if key in _IN_CONFIG else [(_renamed(key, _OUTER) or key, tensor)]
+        elif _is_unused(model, int(found[1]), found[2]):
+            named = []
         else:
-            name = _OUTER[module] + suffix if module in _OUTER and not layer else key
-        if name in tensors:
-            name = key
-        if "{expert}" in in_layer.get(module, "") and shape[0] <= _MOST_EXPERTS:
-            each = size // shape[0]
-            for expert in range(shape[0]):
-                own = tensor._replace(shape=shape[1:], start=start + expert * each, size=each)
-                tensors[name.format(expert=expert)] = own
-        else:
-            tensors[name] = tensor
+            own = ((_renamed(name, in_layer), each) for name, each in _parts(model, found[2], tensor))
+            named = [(f"model.layers.{found[1]}.{name}" if name else key, each) for name, each in own]
+        for name, each in named:
+            tensors[key if name in tensors else name] = each
     return tensors
+
+
+def _renamed(key: str, names: dict[str, str]) -> str | None:
+    """A stack's key has its expert's number after a slash."""
+    key, _, expert = key.partition("/")
+    module, dot, suffix = key.partition(".")
+    name = names.get(key) or (names[module] + dot + suffix if module in names else None)
+    return name and name.replace("{expert}", expert)
+
+
+def _is_unused(model: Gguf, layer: int, key: str) -> bool:
+    """The blocks for multi-token prediction, and the projections of layers that read an earlier layer's KV."""
+    from_end = model.own("block_count") - layer
+    if 0 < from_end <= model.own("nextn_predict_layers"):
+        return True
+    return 0 < from_end <= model.own("attention.shared_kv_layers") and key.startswith(("attn_k", "attn_v"))
+
+
+def _parts(model: Gguf, key: str, tensor: StoredTensor) -> list[tuple[str, StoredTensor]]:
+    """The tensors that one of a block's stands for."""
+    count, *others = tensor.shape
+    if key == "ssm_ba.weight":
+        return list(zip(("ssm_beta.weight", "ssm_alpha.weight"), betas_and_alphas(model, tensor), strict=True))
+    if key in _JOINED:
+        (first, second, last_rows), width = _JOINED[key], tensor.size // count
+        edges = 0, max(0, count - model.own(last_rows)), count
+        halves = (
+            tensor._replace(
+                shape=(stop - start, *others), start=tensor.start + start * width, size=(stop - start) * width
+            )
+            for start, stop in pairwise(edges)
+        )
+        return [(name, in_usual_order(model, name, half)) for name, half in zip((first, second), halves, strict=True)]
+    if not re.fullmatch(r"ffn_\w+_exps\.(weight|bias)", key) or not others or count > _MOST_EXPERTS:
+        return [(key, in_usual_order(model, key, tensor))]
+    keys = [key.replace("gate_up", half) for half in ("gate", "up")] if "gate_up" in key else [key]
+    each = tensor._replace(shape=(others[0] // len(keys), *others[1:]), size=tensor.size // count // len(keys))
+    names = (f"{name}/{expert}" for expert in range(count) for name in keys)
+    return [(name, each._replace(start=each.start + place * each.size)) for place, name in enumerate(names)]
 
 
 def check_tensors(model: Gguf, described: Decoder) -> None:
@@ -104,7 +168,7 @@ def check_tensors(model: Gguf, described: Decoder) -> None:
                 f"{model.name} holds the tensor {tensor.key}, which is no part of the {model.architecture} model that "
                 "Baton would run. Without it, the tokens may be wrong. Use the model's safetensors release."
             )
-        if tensor.dtype not in (_TYPES if len(tensor.shape) > 1 else FLOATS):
+        if tensor.dtype not in (_TYPES if len(tensor.shape) == 2 else FLOATS):
             raise StartupError(
                 f"The GGUF type {tensor.dtype} is not supported, and {model.name} has it in {tensor.key}. "
                 f"Use a file such as Q4_K_M or Q8_0. Baton reads: {', '.join(_TYPES)}."

@@ -13,6 +13,13 @@ from baton.models.gguf._file import Gguf
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _PADDING = re.compile(r"\[PAD\d+\]")  # What fills the vocabulary up to the embedding's size.
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_UNSUPPORTED = (
+    "normalizer.lowercase",
+    "normalizer.strip_accents",
+    "metaspace.prepend_scheme",
+    "precompiled_charsmap",
+    "remove_extra_whitespaces",
+)
 _ADVICE = "Name the original model with --tokenizer."
 
 
@@ -32,8 +39,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _by_letters(digits: int) -> tuple[str]:
-    return (rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}",)
+def _by_letters(digits: int, letters: str = r"\p{L}") -> tuple[str]:
+    return (rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}",)
 
 
 def _by_case(digits: int, ending: str = "") -> tuple[str]:
@@ -48,6 +55,7 @@ _NAMED = {
     "smaug-bpe": _Splitting(_by_letters(3), takes_whole_words=True),
     "dbrx": _Splitting(_by_letters(3)),
     "qwen2 deepseek-r1-qwen": _Splitting(_by_letters(1), composes=True),
+    "qwen35": _Splitting(_by_letters(1, r"\p{L}\p{M}"), composes=True),
     "tekken pixtral": _Splitting(_by_case(1), takes_whole_words=True, adds_bos=True),
     "gpt-4o": _Splitting(_by_case(3, f"{_ENDINGS}?"), takes_whole_words=True),
 }
@@ -59,13 +67,15 @@ def tokenizer_files(model: Gguf) -> dict[str, str]:
     from tokenizers import AddedToken, processors  # Late, since most starts do not need it.
 
     own, tokens = _keys(model), _tokens(model)
+    if key := next(filter(own.get, _UNSUPPORTED), None):
+        raise StartupError(f"{model.name} sets tokenizer.ggml.{key}, which is not supported. {_ADVICE}")
     vocabulary = {text: token for token, (text, _) in reversed(list(enumerate(tokens)))}
     ids = {kind: own.get(f"{key}_token_id") for kind, key in {"bos": "bos", "eos": "eos", "unk": "unknown"}.items()}
     named = {kind: tokens[token][0] for kind, token in ids.items() if token is not None and token < len(tokens)}
     if own.get("model") == "gpt2":
         splitting = _splitting(model)
         tokenizer, adds_bos = _byte_level(own, vocabulary, splitting), splitting.adds_bos
-    elif own.get("model") == "llama":
+    elif own.get("model") in ("llama", "gemma4"):
         tokenizer, adds_bos = _sentencepiece(own, vocabulary, tokens, named.get("unk")), True
     else:
         raise StartupError(f"The tokenizer {own.get('model')!r:.60} of {model.name} is not supported. {_ADVICE}")
@@ -139,7 +149,7 @@ def _byte_level(own: dict[str, Any], vocabulary: dict[str, int], splitting: _Spl
 
     merges = [tuple(merge.split(" ")) for merge in own["merges"]]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.takes_whole_words))
-    if splitting.composes:
+    if own.get("normalizer.nfc", splitting.composes):
         tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -154,14 +164,16 @@ def _sentencepiece(
     """It joins the two neighbours that make the best token. So any two that make a token are a merge of that rank."""
     from tokenizers import Tokenizer, decoders, models, normalizers
 
-    scores = own["scores"]
-    ranked = sorted((token for token, (_, kind) in enumerate(tokens) if kind == _NORMAL), key=lambda at: -scores[at])
-    halves = ((text[:at], text[at:]) for text in (tokens[token][0] for token in ranked) for at in range(1, len(text)))
-    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
+    if own["model"] == "gemma4":
+        merges = [tuple(merge.split(" ")) for merge in own["merges"]]
+    else:
+        ranked = sorted((-own["scores"][at], at, text) for at, (text, kind) in enumerate(tokens) if kind == _NORMAL)
+        halves = ((text[:at], text[at:]) for *_, text in ranked for at in range(1, len(text)))
+        merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     spelling: list[Any] = [normalizers.Replace(" ", _SPACE)]
     reading: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if own.get("add_space_prefix", True):
+    if own.get("add_space_prefix", own["model"] == "llama"):
         spelling, reading = [normalizers.Prepend(_SPACE), *spelling], [*reading, decoders.Strip(" ", left=1)]
     tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(spelling), decoders.Sequence(reading)
     return tokenizer

@@ -130,9 +130,10 @@ def _mxfp4(section: Config) -> Quantisation:
 
 
 def _gguf(section: Config) -> Quantisation:
-    """Baton writes this section itself, from the file's header."""
+    """Baton writes this section itself, from the file's header. The forms are for random weights of about its size."""
     sizes = Kinds(*(Size(*each) for each in section.list("sizes", 3)))
-    return Quantisation("gguf", Kinds(None, None, None), stored_sizes=sizes)
+    bits = (max((each for each in (4, 5, 6, 8) if each <= size.bits + 0.25), default=0) for size in sizes)
+    return Quantisation("gguf", Kinds(*(Form("int", each, 32) if each else None for each in bits)), stored_sizes=sizes)
 
 
 _READERS = {
