@@ -12,6 +12,7 @@ from benchmarks import (
     accuracy,
     api_server,
     decisions,
+    elasticity,
     failures,
     footprint,
     harness,
@@ -52,6 +53,9 @@ _NAMES = [
     "front",
     "harness",
     "split",
+    "switching",
+    "switching-slow",
+    "autoscaling",
     "sharding",
     "link",
     "link-grid",
@@ -125,6 +129,10 @@ def bench(
                     api_server.run()
                 case "harness":
                     harness.run()
+                case "switching" | "switching-slow":
+                    elasticity.switching(slow=name == "switching-slow")
+                case "autoscaling":
+                    elasticity.autoscaling()
                 case "split":
                     asyncio.run(split.run())
                 case "sharding":

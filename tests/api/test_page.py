@@ -13,7 +13,7 @@ from aiohttp.test_utils import RawTestServer, TestServer
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from baton.protocol import Claim
+from baton.protocol import Claim, PlannerDecision, PlannerRecord
 from tests.client import until
 from tests.records import FINGERPRINT
 from tests.rig import Rig, prompt
@@ -232,6 +232,17 @@ async def test_with_its_only_decode_node_drained_the_page_says_to_resume_it(rig,
     assert await browser.text("#health") == "drained"
     await rig.admin("Resume", id="decode-0")
     await browser.sees("#health", "serving")
+
+
+async def test_the_planners_decisions_are_shown_newest_first_and_as_text(rig, browser):
+    decisions = PlannerDecision(0, 1, 2, "Growing"), PlannerDecision(60, 2, 1, MARKUP)
+    record = PlannerRecord(leader="controller-0", prefill=2, decode=1, notes=("No room.",), decisions=decisions)
+    await browser.open(rig.url)
+    async with rig.registry.etcd.connect() as client:
+        await client.put(*rig.registry.encode(record))
+    await browser.sees("#wanted", "controller-0 wants 2 prefill, 1 decode")
+    assert await browser.text("#planner-notes") == "No room."
+    assert re.search(f"{re.escape(MARKUP)}.*Growing", await browser.text("#decisions"), re.DOTALL)
 
 
 async def test_selected_text_stays_selected_while_its_row_changes(rig, browser):

@@ -76,6 +76,7 @@ function show(status) {
   const whose = `These and the plots are of ${status.controller}, one of ${controllers.length}`;
   const where = hosts.length ? `, on ${plural(hosts.length, "host")}` : "";
   const problems = nodes.filter((node) => node.problem).map((node) => `${node.id}: ${node.problem}`);
+  if (status.rollout) problems.push(status.rollout);
   update(byId("model"), status.model);
   update(byId("controller"), controllers.length > 1 ? whose : "");
   for (const [phase, requests] of Object.entries(status.phases)) update(byId(`phase-${phase}`), count(requests));
