@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import random
 import tempfile
 import time
@@ -64,7 +65,7 @@ def check_adapters(settings: Settings, spec: ModelSpec) -> None:
 
 
 def _find(source: str) -> Path:
-    if (path := Path(source).expanduser()).exists() or source.startswith(("/", ".", "~")):
+    if os.path.exists(path := Path(os.path.expanduser(source))) or source.startswith(("/", ".", "~")):
         return path
     return download(source, None, lambda: huggingface_hub.snapshot_download(source, allow_patterns=[*ADAPTER_FILES]))
 
@@ -84,9 +85,12 @@ def keeping_adapters(adapters: HostAdapters | None, registry: Registry, network:
 
 
 class AdapterKeeper:
+    """It puts back only a catalogue whose adapters it has. So one that no host can serve expires."""
+
     def __init__(self, adapters: HostAdapters, registry: Registry, network: Network) -> None:
         self.tasks = Tasks()
-        self._store, self._catalogue = adapters
+        self._store, self._held = adapters
+        self._wanted = self._held
         self._registry = registry
         self._network = network
         self._members: list[str] = []  # The addresses at which adapters can be read.
@@ -108,13 +112,13 @@ class AdapterKeeper:
     def _heard(self, records: list[Record]) -> None:
         self._members = [each.admin_address for each in records if isinstance(each, ControllerRecord)]
         self._members += [each.address for each in records if isinstance(each, NodeRecord) and each.state == "ready"]
-        self._is_listed |= any(isinstance(each, Catalogue) and each.id == self._catalogue.id for each in records)
-        if (newest := newest_catalogue(self._catalogue, records)) is not self._catalogue:
-            self._catalogue = newest
+        self._is_listed = any(isinstance(each, Catalogue) and each.id == self._held.id for each in records)
+        if (newest := newest_catalogue(self._held, records)) != self._wanted:
+            self._wanted = newest
             self._changed.set()
 
     async def _restore(self, client: aetcd.Client, lease_id: int) -> None:
-        await restore_catalogue(self._registry, client, lease_id, self._catalogue)
+        await restore_catalogue(self._registry, client, lease_id, self._held)
         await asyncio.sleep(_POLL_S)
 
     async def _follow(self) -> None:
@@ -123,13 +127,17 @@ class AdapterKeeper:
             if (problem := await self._complete()) and not self._problem:
                 _log.warning("%s Until it has it, this host's nodes refuse its requests.", problem)
             self._problem = problem
-            await asyncio.to_thread(self._store.sweep, {each.digest for each in self._catalogue.adapters})
+            listed = {each.digest for each in (*self._held.adapters, *self._wanted.adapters)}
+            await asyncio.to_thread(self._store.sweep, listed)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _POLL_S)
 
     async def _complete(self) -> str:
         """Get what the store lacks. Return what went wrong, if anything did."""
-        problems = [await self._get(each) for each in self._catalogue.adapters if not self._store.keep(each.digest)]
+        wanted = self._wanted
+        problems = [await self._get(each) for each in wanted.adapters if not self._store.keep(each.digest)]
+        if not any(problems):
+            self._held = newest_catalogue(self._held, [wanted])
         return next(filter(None, problems), "")
 
     async def _get(self, adapter: Adapter) -> str:

@@ -62,11 +62,11 @@ class AdapterStore:
 
     def keep(self, digest: str) -> bool:
         """Return whether the adapter is here. If so, it stays for KEPT_S."""
-        with contextlib.suppress(FileNotFoundError):
-            if _DIGEST.fullmatch(digest):
-                os.utime(self.folder / digest)
-                return True
-        return False
+        if not _DIGEST.fullmatch(digest):
+            return False
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / digest)
+        return os.path.isdir(self.folder / digest)
 
     def read(self, digest: str) -> dict[str, LoraPair]:
         return read_adapter(self.folder / digest, self.shapes, self.max_rank)
@@ -74,7 +74,7 @@ class AdapterStore:
     def sweep(self, listed: Container[str]) -> None:
         """Remove what is neither `listed` nor kept, and what a killed process was copying."""
         for path in list(self.folder.glob("*")):
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):
                 if path.name not in listed and time.time() - path.stat().st_mtime > KEPT_S:
                     shutil.rmtree(path.rename(path.with_suffix(".swept")))
 

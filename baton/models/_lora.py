@@ -17,6 +17,8 @@ from baton.models._tensors import Piece, Weight, layer_weights, model_weights, w
 CONFIG_FILE, WEIGHTS_FILE = ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 RANK_STEP = 4  # The kernels take ranks in multiples of this.
 
+_MOST_CONFIG_BYTES = 4 << 20
+_MOST_ALPHA = 1e9
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _MERGE = "Merge the adapter into the model, and serve that."
 # A word's size, and the bits of its exponent. All are set in an infinity or a NaN.
@@ -76,6 +78,8 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, ...]], max_rank: 
     """By the names of the weights that it changes, which `shapes` has. Raise StartupError unless it can be served."""
     if missing := next((name for name in ADAPTER_FILES if not (folder / name).is_file()), None):
         raise StartupError(f"{folder} has no {missing}. Name a folder that PEFT has saved, in safetensors.")
+    if (folder / CONFIG_FILE).stat().st_size > _MOST_CONFIG_BYTES:
+        raise StartupError(f"Its {CONFIG_FILE} is over the limit of {_MOST_CONFIG_BYTES >> 20} MiB.")
     config = read_json_object(folder / CONFIG_FILE)
     _refuse_features(config)
     pairs = {}
@@ -155,7 +159,7 @@ def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:
 
     try:
         stated, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")
-        if not math.isfinite(alpha):
+        if not abs(alpha) <= _MOST_ALPHA:
             raise ValueError(f"lora_alpha is {alpha}")
     except (re.error, AttributeError, TypeError, ValueError, OverflowError) as error:
         raise StartupError(f"Its {CONFIG_FILE} has an alpha or a pattern that is not valid: {error}.") from error

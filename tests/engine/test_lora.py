@@ -8,6 +8,7 @@ from tests.adapters import KINDS, MAX_RANK, store_of, three_adapters, tiny_adapt
 from tests.checkpoints import tiny_checkpoint
 from tests.engine.adapting import logprobs_together, pefts_logprobs
 from tests.engine.driving import KERNELS, make_engine
+from tests.engine.test_sharding import Ranks
 from tests.families import FAMILIES, family_checkpoint
 from tests.gguf_files import contents, source_checkpoint, write_gguf
 from tests.quantised_checkpoints import FORMATS, quantise
@@ -96,7 +97,7 @@ def test_on_a_gguf_file_whose_heads_are_interleaved_an_adapter_equals_peft(tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_equals_peft_on_every_module_that_it_may_adapt(family, tmp_path_factory, tmp_path):
+def test_every_family_equals_peft_on_all_its_modules_whole_and_in_ranks(family, tmp_path_factory, tmp_path):
     folder = family_checkpoint(tmp_path_factory, family)
     modules = (name.removeprefix("model.").removesuffix(".weight") for name in store_of(tmp_path, folder)[0].shapes)
     if "mlp_only_layers" in FAMILIES[family]:  # peft takes the name of any MLP's projection for that of the experts'.
@@ -105,5 +106,6 @@ def test_every_family_equals_peft_on_every_module_that_it_may_adapt(family, tmp_
     adapter = tiny_adapter(tmp_path / "adapter", folder, r=4, target_modules=targets)
     store, digests = store_of(tmp_path, folder, adapter)
     assert store.read(*digests).keys() == store.shapes.keys()
-    actual = logprobs_together(adapting(folder, store, state_slots=2), ["", *digests])
-    torch.testing.assert_close(actual, pefts_logprobs(folder, [None, adapter]), atol=1e-4, rtol=0)
+    expected = pefts_logprobs(folder, [None, adapter])
+    for engine in adapting(folder, store, state_slots=2), Ranks(folder, 2, adapters=store, state_slots=2):
+        torch.testing.assert_close(logprobs_together(engine, ["", *digests]), expected, atol=1e-4, rtol=0)

@@ -73,6 +73,8 @@ def test_what_peft_writes_and_baton_cannot_run_is_refused_by_name(base, tmp_path
         ({"r": 4}, "the rank 4, and its tensors have 8"),
         ({"lora_alpha": "16"}, "not valid"),
         ({"lora_alpha": float("nan")}, "not valid"),
+        ({"lora_alpha": 1e300}, "not valid"),
+        ({"revision": " " * (4 << 20)}, "over the limit"),
         ({"alpha_pattern": {"(": 1}}, "not valid"),
         ({"rank_pattern": ["q_proj"]}, "not valid"),
     ],
