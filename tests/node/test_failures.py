@@ -178,18 +178,26 @@ async def test_a_step_that_hangs_takes_its_node_out_and_the_request_moves_on(mak
         assert await until(lambda: rig.processes["prefill-0"].exitcode) == 1  # Its liveness is "failed".
 
 
-async def test_a_draining_decode_node_finishes_its_stream_and_takes_no_more(make_rig):
+async def test_a_decode_node_that_gets_sigterm_moves_its_stream_away_and_takes_no_more(make_rig):
     async with make_rig(decode=2) as rig:
         rig.dials["decode-0"].step_s.value = rig.dials["decode-1"].step_s.value = 0.02
         client = asyncio.create_task(rig.matches_reference(prompt(20), 150))
         leaving = (await rig.node_where("decode", lambda node: node["requests_served"]))["id"]
         rig.signal(leaving, signal.SIGTERM)
-        await rig.node_where(leaving, lambda node: node["state"] == "draining")
+        await rig.node_where("decode", lambda node: node["sequences_moved_in"])
         await asyncio.gather(*(rig.matches_reference(prompt(20, name), 3) for name in range(1, 5)))
         await client
         await until(lambda: not rig.processes[leaving].is_alive())
-        assert (rig.dials[leaving].steps.value, rig.processes[leaving].exitcode) == (149, 0)
-        await rig.node_where("decode", lambda node: node["requests_served"] == 4)
+        assert rig.processes[leaving].exitcode == 0
+        staying = await rig.node_where("decode", lambda node: node["requests_served"] == 4)
+        assert staying["prompt_tokens_computed"] == 0
+
+
+async def test_the_only_decode_node_finishes_its_stream_after_sigterm(rig):
+    rig.dials["decode-0"].step_s.value = 0.01
+    await rig.matches_reference(prompt(20), 60, after={3: lambda: rig.signal("decode-0", signal.SIGTERM)})
+    await until(lambda: not rig.processes["decode-0"].is_alive())
+    assert (rig.dials["decode-0"].steps.value, rig.processes["decode-0"].exitcode) == (59, 0)
 
 
 async def test_a_draining_prefill_node_finishes_its_transfer(rig):

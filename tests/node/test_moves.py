@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton.core import other_role
+from baton.core import BatonError, other_role
 from tests.client import until
 from tests.rank_rig import RankRig
 from tests.rig import Rig, prompt, reference
@@ -44,7 +44,9 @@ class UnequalRig(RankRig):
         return {name: self.rank(name, 0) for name in self.runners}
 
 
-@pytest.mark.parametrize(("sizes", "window", "choices"), [((1, 1), None, 3), ((2, 4), 8, 1), ((4, 1), 8, 2)])
+@pytest.mark.parametrize(
+    ("sizes", "window", "choices"), [((2, 1), 8, 2), pytest.param((2, 4), None, 1, marks=pytest.mark.slow)]
+)
 async def test_a_moved_stream_has_the_same_tokens_and_computes_none_again(
     etcd, tokenizer_folder, sizes, window, choices
 ):
@@ -87,14 +89,21 @@ async def start_on_one_of_two(rig, max_tokens):
     return task, timeline, timeline.decode, "decode-1" if timeline.decode == "decode-0" else "decode-0"
 
 
-async def test_sigterm_moves_a_stream_and_does_not_wait_for_its_end(etcd, tokenizer_folder):
+async def test_a_drain_waits_until_it_is_resumed_or_has_moved_the_stream(etcd, tokenizer_folder):
     async with Rig(etcd, tokenizer_folder, prefill=0, decode=2) as rig:
         task, timeline, source, target = await start_on_one_of_two(rig, LONG)
-        rig.signal(source, signal.SIGTERM)
-        await until(lambda: not rig.processes[source].is_alive())
-        assert not task.done()
-        rig.dials[target].step_s.value = 0
+        rig.dials[source].hold_steps.value = True
+        waiting = asyncio.create_task(rig.admin("Drain", id=source, wait=True))
+        await rig.node_where(source, lambda node: node["state"] == "draining")
+        with pytest.raises(BatonError, match=f"{target} cannot switch: it is the last decode node that takes requests"):
+            await rig.admin("Switch", id=target)
+        await rig.admin("Resume", id=source)
+        with pytest.raises(BatonError, match="was resumed before it was empty"):
+            await waiting
+        rig.dials[source].hold_steps.value = rig.dials[target].step_s.value = 0
+        drained = await rig.admin("Drain", id=source, move=True, wait=True)
         await task
+        assert (drained["state"], drained["sequences_moved_out"]) == ("drained", 1)
         assert (timeline.decode, timeline.retries) == (target, 0)
 
 
