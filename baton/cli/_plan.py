@@ -51,7 +51,7 @@ _HEADERS = "Nodes x ranks", "Devices", "Requests/s", "Goodput", "Limited by", "A
 def plan(model: str, **flags: Any) -> None:
     """Find how many GPUs a workload needs, and in what shape, by simulating the real scheduler.
 
-    MODEL is a name on the hub, a folder or a config.json. No weights are read.
+    MODEL is a name on the hub, a folder, a config.json or a GGUF file. No weights are read.
     """
     flags |= {"sweep": True, "save_result": False, "result_filename": None}
     say = partial(click.echo, err=flags["as_json"])

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants, utils
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from baton.core import StartupError
 from baton.launch._derived import derived_folder, derived_path
@@ -107,10 +108,10 @@ class GgufModel:
         url = huggingface_hub.hf_hub_url(self._repository, name, revision=commit)
 
         def read(start: int, size: int) -> bytes:
-            headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}"}
             session, timeout = huggingface_hub.get_session(), constants.HF_HUB_DOWNLOAD_TIMEOUT
             with session.stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as reply:
-                utils.hf_raise_for_status(reply)
+                hf_raise_for_status(reply)
                 if reply.status_code != 206:
                     raise ConnectionError("the hub or a proxy does not send parts of files")
                 return bytes(reply.read())

@@ -88,6 +88,10 @@ def test_sentencepiece_joins_by_score_keeps_added_tokens_whole_and_falls_back_to
     assert encoded.tokens == ["<s>", *start, "a", "bc", "▁", "<0xC3>", "<0xA9>"]
     assert made.decode(encoded.ids) == "abc é"
     assert made.encode("c  ").tokens[-2:] == ["c", "  "]
+    assert made.encode("a</s>b").tokens == ["<s>", *start, "a", "</s>", *start, "b"]
+    made = tokenizer(keys | own(**{"metaspace.prepend_scheme": "first" if prefix else "never"}))
+    assert made.encode("a</s>b c").tokens == ["<s>", *start, "a", "</s>", "b", "▁", "c"]
+    assert made.decode(made.encode("a b").ids) == "a b"
 
 
 def test_named_templates_are_kept():

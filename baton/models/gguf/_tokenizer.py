@@ -16,7 +16,6 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _UNSUPPORTED = (
     "normalizer.lowercase",
     "normalizer.strip_accents",
-    "metaspace.prepend_scheme",
     "precompiled_charsmap",
     "remove_extra_whitespaces",
 )
@@ -162,7 +161,7 @@ def _sentencepiece(
     own: dict[str, Any], vocabulary: dict[str, int], tokens: list[tuple[str, int]], unknown: str | None
 ) -> Any:
     """It joins the two neighbours that make the best token. So any two that make a token are a merge of that rank."""
-    from tokenizers import Tokenizer, decoders, models, normalizers
+    from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
     if own["model"] == "gemma4":
         merges = [tuple(merge.split(" ")) for merge in own["merges"]]
@@ -171,9 +170,13 @@ def _sentencepiece(
         halves = ((text[:at], text[at:]) for *_, text in ranked for at in range(1, len(text)))
         merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spelling: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    reading: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if own.get("add_space_prefix", own["model"] == "llama"):
-        spelling, reading = [normalizers.Prepend(_SPACE), *spelling], [*reading, decoders.Strip(" ", left=1)]
-    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(spelling), decoders.Sequence(reading)
+    scheme = own.get("metaspace.prepend_scheme")
+    has_prefix = scheme != "never" if scheme else own.get("add_space_prefix", own["model"] == "llama")
+    if scheme:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    else:
+        prefix = [normalizers.Prepend(_SPACE)] if has_prefix else []
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    reading = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*reading, *[decoders.Strip(" ", left=1)] * has_prefix])
     return tokenizer
