@@ -15,8 +15,12 @@ from huggingface_hub.utils import _http
 from safetensors.numpy import save
 
 from baton.core import StartupError
+from baton.launch._adapters import check_adapters
 from baton.launch._download import find_model
 from baton.launch.ssh import READY
+from baton.models import ADAPTER_FILES, ModelSpec
+from baton.settings import Settings
+from tests.adapters import tiny_adapter
 from tests.launch.hub import MODEL, Hub
 from tests.up import Command, Up
 
@@ -210,3 +214,12 @@ def test_a_tensor_that_baton_would_not_read_is_refused_before_any_shard_is_fetch
     hub.push(files | {"model.safetensors.index.json": json.dumps(index).encode()})
     assert "holds the tensor model.layers.0.self_attn.sinks" in refusal()
     assert "shard.safetensors" not in hub.fetched
+
+
+def test_of_an_adapter_only_its_two_files_are_fetched(hub, tiny_model, tmp_path):
+    adapter = tiny_adapter(tmp_path / "adapter", tiny_model, target_modules=["q_proj"])
+    hub.push({path.name: path.read_bytes() for path in adapter.iterdir()} | {"optimizer.pt": b"large"})
+    check_adapters(Settings(enable_lora=True, lora_modules=f"a={MODEL}"), spec := ModelSpec.read(tiny_model))
+    assert sorted(hub.fetched) == list(ADAPTER_FILES)
+    with pytest.raises(StartupError, match=r"The adapter a .* neither a folder nor on the Hugging Face hub"):
+        check_adapters(Settings(enable_lora=True, lora_modules="a=acme/absent"), spec)

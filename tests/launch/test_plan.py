@@ -279,3 +279,16 @@ def test_a_window_that_no_sequence_can_pass_needs_no_pool(windowed):
 def test_cores_are_lent_only_where_a_host_can_share_memory(sharing):
     assert sharing(64).processors
     assert not sharing(64, dtypes=()).processors
+
+
+def test_the_slots_of_lora_come_out_of_each_ranks_pool_and_a_refusal_says_so(large):
+    def pool_bytes(**lora):
+        config = large(4, prefill=0, tensor_parallel_size=4, **lora).slots[0].configs["decode"]
+        return config.capacity * 80 * 2 * 2 * 128 * 2
+
+    # A rank has all of A for q, k, v, gate and up, all of B for the other two, and a quarter of the rest.
+    slot_bytes = 80 * 64 * (7 * 8192 + (2 * 8192 + 2 * 1024 + 3 * 28672) // 4) * 2
+    taken = pool_bytes() - pool_bytes(enable_lora=True, max_loras=8, max_lora_rank=64)
+    assert taken == pytest.approx(8 * slot_bytes, rel=0.02)
+    with pytest.raises(StartupError, match="That counts --max-loras"):
+        pool_bytes(enable_lora=True, max_loras=64, max_lora_rank=64)
