@@ -104,8 +104,10 @@ class Engine:
             backend = self._backend(split.spec, threads)
             self._profile = StepProfile(backend, where) if profile else None
             backend = self._profile or backend
-            self._adapters = adapters and Adapters(
-                adapters, max_loras, budget, backend, self._device, getattr(torch, dtype)
+            self._adapters = (
+                Adapters(adapters, max_loras, budget, backend, self._device, getattr(torch, dtype))
+                if adapters
+                else None
             )
             self._model = Model(spec, weights, split, backend, where, max_model_len, self._adapters)
             self._arena.finish()
