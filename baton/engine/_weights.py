@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Protocol, cast
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from baton.core import StartupError
@@ -23,6 +22,17 @@ _log = logging.getLogger(__name__)
 # The copies that are made of each tensor leave holes in the heap, which would stay resident. Only glibc has this.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
+_DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.uint8,  # Exponents, which other files store as U8.
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 _Part = tuple[int | slice, ...]
 
@@ -133,12 +143,15 @@ class DummyWeights:
 
 
 def _mapped(stored: StoredTensor) -> Tensor:
-    """A mapping for each tensor: one kept open would hold every page read so far, a second copy of the model."""
+    """A mapping for each tensor: one kept open would hold every page read so far, a second copy of the model.
+
+    safetensors would parse the header each time, which takes hours in all for a file with thousands of experts.
+    """
     _malloc_trim(0)
     try:
-        with safe_open(stored.path, framework="pt") as shard:
-            tensor: Tensor = shard.get_tensor(stored.key)
-    except (OSError, SafetensorError) as error:
-        fault = f"{stored.path} is missing, truncated or damaged: {error}"
+        dtype, shape = _DTYPES[stored.dtype], stored.codes_shape or stored.shape
+        data = torch.from_file(str(stored.path), size=stored.start + stored.size, dtype=torch.uint8)[stored.start :]
+        return (data.clone() if stored.start % dtype.itemsize else data).view(dtype).view(shape)
+    except (KeyError, RuntimeError) as error:
+        fault = f"{stored.path} is missing, truncated or damaged at {stored.key}: {error}"
         raise StartupError(f"{fault}. Download the model again.") from error
-    return tensor

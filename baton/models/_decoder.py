@@ -184,7 +184,7 @@ class Decoder:
     layer_input_size: int = 0  # Each token then has an embedding for each layer too, as in Gemma 4.
     recurrence: RecurrenceSpec | None = None
     names: Names = field(default_factory=Names)
-    stacked_names: Names | None = None  # For the releases that store all of a layer's experts in one tensor.
+    other_names: Names | None = None  # Where some releases stack a layer's experts in one tensor, and some do not.
 
     @property
     def kv_layers(self) -> tuple[int, ...]:

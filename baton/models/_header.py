@@ -25,11 +25,17 @@ class StoredTensor(NamedTuple):
     start: int
     size: int
     scheme: "Scheme | None" = None
+    codes_shape: tuple[int, ...] = ()
     scales: "StoredTensor | None" = None
     zeros: "StoredTensor | None" = None
     groups: "StoredTensor | None" = None  # Of each input, where a group's inputs need not be neighbours.
     row_order: tuple[int, ...] = ()  # Where each row lies in a GGUF file, if not in turn.
     column_order: tuple[int, ...] = ()
+
+    def read_bytes(self) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            return file.read(self.size)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

@@ -11,7 +11,7 @@ from baton.core import MOST_RANKS, KVShape, OtherHeads, Sampling, Shard, Startup
 from baton.models._config import Config, read_json_object
 from baton.models._decoder import Decoder, LayerSpec, MlpSpec
 from baton.models._rope import RopeSpec
-from baton.models._sizes import weight_counts
+from baton.models._sizes import rank_sizes, weight_counts
 from baton.models._tensors import layer_weights, model_weights, weights_in
 from baton.models.families import find_family
 from baton.models.gguf import MARK, as_in_gguf
@@ -87,8 +87,12 @@ class ModelSpec(Decoder):
         """The narrower model that one rank holds. Raise StartupError if this one cannot be split so."""
         if shard.size not in self.tensor_parallel_sizes:
             raise StartupError(self.why_not_split(shard.size))
+        quantisation = self.quantisation
+        if quantisation and shard.size > 1:
+            quantisation = quantisation._replace(stored_sizes=rank_sizes(self, quantisation, shard))
         return replace(
             self,
+            quantisation=quantisation,
             layers=tuple(_narrowed(layer, shard) for layer in self.layers),
             vocab_size=len(shard.part(self.vocab_size)),
             heads=self.heads // shard.size,

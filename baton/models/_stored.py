@@ -1,7 +1,7 @@
 """Holds a config against the files of weights. It reads their headers, and needs no torch."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,10 +22,12 @@ _TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _SKIPPED = re.compile(
     r"(model\.)?(vision_tower|multi_modal_projector|mm_projector|visual|mtp)\..*"
     r"|(model\.)?(audio_tower|embed_audio|embed_vision|vision_embedder)\..*"
-    r"|.*\.(rotary_emb\..*|[kv]+_scale|_extra_state)"
+    r"|.*\.(rotary_emb\..*|[qkv]+_(scale|zero_point)|_extra_state)"
 )
 _BESIDE_DECODER = re.compile(r"model\.\w*(head|score|vision|visual|audio|projector)")
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
+
+_Tensors = Mapping[str, StoredTensor | None]  # An index of shards has only their names.
 
 
 def stored_tensors(folder: Path, quantisation: Quantisation | None) -> dict[str, StoredTensor]:
@@ -64,12 +66,15 @@ def plain_dtype(tensors: Iterable[StoredTensor]) -> str:
 def check_index(spec: ModelSpec, folder: Path) -> None:
     """Raise StartupError for what the names in an index of shards show, which needs none of the shards."""
     if index := read_index(folder):
-        names = {plain_name(weight_name(key) if spec.quantisation else key) for key in index}
+        names = dict.fromkeys(plain_name(weight_name(key) if spec.quantisation else key) for key in index)
         _refuse_unknown(_with_stored_names(spec, names), names)
 
 
-def unused_tensors(spec: ModelSpec, names: Collection[str]) -> set[str]:
-    unread = names - stored_shapes(spec).keys() - {HEAD}
+def unused_tensors(spec: ModelSpec, tensors: _Tensors) -> set[str]:
+    unread = tensors.keys() - stored_shapes(spec).keys() - {HEAD}
+    if spec.quantisation:  # AutoGPTQ gives a bias of zeros to each projection that has none.
+        biases = {name: tensors[name] for name in unread if name.endswith(".bias")}
+        unread -= {name for name, bias in biases.items() if not bias or not bias.read_bytes().strip(b"\0")}
     # Layers that read another's KV may still be stored with the weights for their own.
     readers = (index for index, layer in enumerate(spec.layers) if layer.attention.kv_from is not None)
     idle = tuple(f"model.layers.{index}.self_attn.{side}_" for index in readers for side in "kv")
@@ -85,12 +90,13 @@ def plain_name(key: str) -> str:
 
 
 def _with_stored_names(spec: ModelSpec, names: Collection[str]) -> ModelSpec:
-    if (stacked := spec.stacked_names) and any(name.endswith(stacked.expert_down.modules) for name in names):
-        return replace(spec, names=stacked)
-    return spec
+    if not (other := spec.other_names):
+        return spec
+    first = other.expert_down.modules[0].format(expert=0) + other.expert_down.weight
+    return replace(spec, names=other) if any(name.endswith(first) for name in names) else spec
 
 
-def _wanted_shapes(spec: ModelSpec, names: Collection[str], folder: Path) -> dict[str, tuple[int, ...]]:
+def _wanted_shapes(spec: ModelSpec, names: _Tensors, folder: Path) -> dict[str, tuple[int, ...]]:
     shapes = stored_shapes(replace(spec, tied_embeddings=False))
     if len(absent := [name for name in (EMBEDDING, HEAD) if name not in names]) == 1:
         if not spec.tied_embeddings:
@@ -106,7 +112,7 @@ def _wanted_shapes(spec: ModelSpec, names: Collection[str], folder: Path) -> dic
     return shapes
 
 
-def _refuse_unknown(spec: ModelSpec, names: Collection[str]) -> None:
+def _refuse_unknown(spec: ModelSpec, names: _Tensors) -> None:
     """An unused tensor is harmless in a layer that the config drops, or outside the decoder, as a reward head is."""
     for name in sorted(unused_tensors(spec, names)):
         is_dropped = (layer := _LAYER.match(name)) and int(layer[1]) >= len(spec.layers)

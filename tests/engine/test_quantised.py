@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.core import StartupError
-from baton.engine._weights import Checkpoint
+from baton.core import Shard, StartupError
+from baton.engine._weights import Checkpoint, open_matrix
 from baton.engine.backends.cpu import Arena
 from baton.hardware import cpu_kernels
-from baton.models import ModelSpec, as_stored
+from baton.models import ModelSpec, as_stored, check_index, layer_weights
 from tests.checkpoints import reference_logits, tiny_checkpoint
 from tests.engine.driving import make_engine
 from tests.engine.test_sharding import Ranks
@@ -76,6 +76,77 @@ def test_the_tensors_that_are_present_decide_what_is_quantised(tmp_path, caplog)
     assert "v_proj.weight are quantised too differently to be fused" in caplog.text
 
 
+def test_autogptqs_biases_of_zeros_and_scales_for_attention_are_passed_over_but_no_other_bias(tmp_path, caplog):
+    packed, plain = pair(tmp_path, "gptq")
+    tensors = load_file(path := packed / "model.safetensors")
+    tensors[f"{DOWN}.bias"] = torch.zeros_like(tensors[f"{DOWN}.scales"][0])
+    tensors |= {f"model.layers.0.self_attn.{name}": torch.ones(1) for name in ("q_scale", "k_scale", "v_zero_point")}
+    save_file(tensors, path := path.rename(packed / "shard.safetensors"))
+    index = packed / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(tensors, path.name)}))
+    check_index(ModelSpec.read(packed), packed)
+    assert_logprobs_equal_transformers(make_engine(packed), plain)
+    assert not caplog.text
+    tensors[f"{DOWN}.bias"][-1] = 1
+    save_file(tensors, path)
+    with pytest.raises(StartupError, match=f"{DOWN}.bias, which is no part"):
+        make_engine(packed)
+
+
+def test_the_older_key_of_compressed_tensors_is_read(tmp_path):
+    packed, plain = pair(tmp_path, "int8")
+    config = packed / "config.json"
+    config.write_text(config.read_text().replace("quantization_config", "compression_config"))
+    assert_logprobs_equal_transformers(make_engine(packed), plain)
+
+
+def test_gemma_4s_experts_may_be_quantised_one_by_one(tmp_path):
+    plain = tiny_checkpoint(tmp_path / "plain", **FAMILIES["gemma4-moe-vision"])
+    tensors = load_file(path := plain / "model.safetensors")
+    stacked = {key: tensors.pop(key) for key in list(tensors) if ".experts." in key}
+
+    def names(key, expert):
+        prefix, module = key.rsplit(".", 1)
+        return [f"{prefix}.{expert}.{part}_proj.weight" for part in module.split("_")[:-1]]
+
+    for key, stack in stacked.items():
+        for expert, matrix in enumerate(stack):
+            tensors |= dict(zip(own := names(key, expert), map(torch.clone, matrix.chunk(len(own))), strict=True))
+    save_file(tensors, path)
+    packed = quantise(plain, tmp_path / "packed", *FORMATS["fp8 by row"]())
+    values = load_file(path)
+    for key, stack in stacked.items():
+        values[key] = torch.stack([torch.cat(list(map(values.pop, names(key, each)))) for each in range(len(stack))])
+    save_file(values, path, {"format": "pt"})
+    assert_logprobs_equal_transformers(make_engine(packed), plain)
+
+
+def test_a_tensor_is_read_from_any_byte_and_without_the_header_being_parsed_again(tmp_path):
+    path = tiny_checkpoint(tmp_path) / "model.safetensors"
+    expected, data = load_file(path)[f"{DOWN}.weight"].clone(), path.read_bytes()
+    length = int.from_bytes(data[:8], "little")
+    path.write_bytes((length + 1).to_bytes(8, "little") + data[8 : 8 + length] + b" " + data[8 + length :])
+    checkpoint = Checkpoint(tmp_path)
+    path.write_bytes(bytes(9 + length) + data[8 + length :])
+    assert torch.equal(checkpoint.read(f"{DOWN}.weight", *expected.shape), expected)
+    path.write_bytes(data[:length])
+    with pytest.raises(StartupError, match="truncated"):
+        checkpoint.read(f"{DOWN}.weight", *expected.shape)
+
+
+@pytest.mark.parametrize(("ranks", "act_order"), [(2, True), (4, True), (4, False)])
+def test_a_ranks_size_counts_the_groups_that_it_has_only_parts_of(tmp_path, ranks, act_order):
+    plain = tiny_checkpoint(tmp_path / "plain", hidden_size=128, intermediate_size=1664, head_dim=32)
+    packed = quantise(plain, tmp_path / "packed", *gptq(4, 128, desc_act=act_order))
+    spec, shard, held = as_stored(ModelSpec.read(packed), packed), Shard(1, ranks), 0
+    for index in range(len(spec.layers)):
+        own = layer_weights(spec, index, shard)
+        for weight, _ in own.qkv, own.output, *own.gate_up, *own.down:
+            quantised = open_matrix(Checkpoint(packed), weight, torch.float32, None).quantised
+            held += quantised.read().codes.numel() * quantised.form.size.bytes(2)
+    assert sum(spec.sharded(shard).weight_bytes(2)[1:]) == pytest.approx(held, rel=0.03)
+
+
 class Counting(Arena):
     size = 0
 
@@ -136,6 +207,7 @@ def edited(**changes):
         ("int8", edited(weight_scale=lambda _: None), "is stored as I8"),
         ("fp8 by row", edited(weight=lambda each: each.float()), "F32 is not supported for its codes"),
         ("fp8 by row", edited(weight=lambda each: each.to(torch.float8_e5m2)), "F8_E5M2 is not supported"),
+        ("int8", edited(**{"experts.down_proj_packed": lambda _: torch.ones(1)}), "stacked in one tensor"),
         ("mxfp4", edited(weight_global_scale=lambda _: torch.ones(1)), "weight_global_scale, which is no part"),
     ],
 )

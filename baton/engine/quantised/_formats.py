@@ -11,7 +11,7 @@ from baton.engine.quantised._codes import Coded, Codes, runs
 from baton.models import StoredTensor
 from baton.models.quantisation import Scheme
 
-_AWQ_SHIFTS = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32)  # Of a word's eight outputs.
+_AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7])  # Of eight outputs, among their word's codes.
 
 _Load = Callable[[StoredTensor], Tensor]
 
@@ -42,10 +42,10 @@ def _read(stored: StoredTensor, scheme: Scheme, load: _Load, stack: tuple[int, .
     match scheme.format:
         case "awq":
             assert zeros is not None
-            words, own = torch.arange(outputs) // 8, torch.arange(outputs)[rows]
-            shifts = _AWQ_SHIFTS.repeat(outputs // 8)[:, None]
-            codes = (codes.T[words[own]] >> shifts[own] & 15).to(torch.uint8)
-            scales, zeros = scales.T, (zeros.T[words] >> shifts & 15) - middle
+            places = torch.arange(outputs).view(-1, 8)[:, _AWQ_PLACES].flatten()
+            first, last = (int(word) for word in (places[rows] // 8).aminmax())
+            codes = _unpacked(codes[:, first : last + 1], 4).T.contiguous()[places[rows] - 8 * first]
+            scales, zeros = scales.T, _unpacked(zeros, 4).T[places].float() - middle
         case "gptq" | "gptq_v2":
             assert zeros is not None
             if scheme.format == "gptq":  # Version 1 takes 1 from each zero, in one subtraction for a whole word.

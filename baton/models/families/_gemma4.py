@@ -35,6 +35,10 @@ _NAMES = Names(
     shared_gate_up=Names().gate_up,
     shared_down=Names().down,
 )
+_UNSTACKED = _NAMES._replace(  # As quantisers write them.
+    expert_gate_up=Stored(("experts.{expert}.gate_proj", "experts.{expert}.up_proj")),
+    expert_down=Stored(("experts.{expert}.down_proj",)),
+)
 _BRANCHES = Branches(
     before_shared="pre_feedforward_layernorm.weight",
     after_shared="post_feedforward_layernorm_1.weight",
@@ -57,6 +61,7 @@ def gemma4(config: Config) -> Decoder:
         logit_cap=config.optional_number("final_logit_softcapping"),
         layer_input_size=_layer_input_size(config),
         names=_NAMES,
+        other_names=_UNSTACKED,
     )
     _check_heads(model)
     return model

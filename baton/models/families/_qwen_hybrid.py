@@ -86,7 +86,7 @@ def _hybrid(config: Config, mlps: list[MlpSpec], *, by_key_head: bool = False) -
         decoder(others, layers),
         recurrence=_recurrence(config, by_key_head) if any(layer.is_recurrent for layer in layers) else None,
         norm_offset=1.0,
-        stacked_names=_STACKED,
+        other_names=_STACKED,
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 LEAST_GROUP, MOST_GROUP = 16, 128  # In memory, a group's size is a power of two between these.
@@ -36,6 +37,19 @@ class Form(NamedTuple):
     @property
     def size(self) -> Size:
         return Size(self.bits, (1 + self.has_offsets) / math.gcd(self.group, MOST_GROUP))
+
+    def size_of_part(self, own: range, inputs: int, act_order: bool) -> Size:
+        """For a rank with some of the inputs. Its part of each group makes whole runs, with padding if need be."""
+        group = self.group or inputs
+        if act_order and group < inputs:  # It has about its share of every group.
+            groups = -(-inputs // group)
+            run, width = LEAST_GROUP, max(groups * LEAST_GROUP, len(own) + groups * LEAST_GROUP // 2)
+        else:
+            edges = own.start, *range(own.start // group * group + group, own.stop, group), own.stop
+            counts = [stop - start for start, stop in pairwise(edges)]
+            run = max(LEAST_GROUP, math.gcd(MOST_GROUP, *counts))
+            width = sum(count + -count % run for count in counts)
+        return Size(*(each * width / len(own) for each in self._replace(group=run).size))
 
 
 class Scheme(NamedTuple):

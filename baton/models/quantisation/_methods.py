@@ -17,7 +17,8 @@ class Quantisation(NamedTuple):
     method: str
     forms: Kinds[Form | None]  # What to expect. The stored tensors decide.
     blocks: frozenset[int] = frozenset()  # The sizes of groups and blocks that the config names.
-    stored_sizes: Kinds[Size] | None = None  # Once the files have been looked at.
+    stored_sizes: Kinds[Size] | None = None  # Once the files have been looked at, or a rank's part has been cut.
+    act_order: bool = False  # A group's inputs are not neighbours.
 
     @property
     def sizes(self) -> Kinds[Size]:
@@ -25,7 +26,8 @@ class Quantisation(NamedTuple):
 
 
 def read_quantisation(config: Config) -> Quantisation | None:
-    if not (section := config.section("quantization_config")):
+    # Until late 2024, compressed-tensors wrote the second.
+    if not (section := config.section("quantization_config") or config.section("compression_config")):
         return None
     method = str(section.get("quant_method", "unnamed")).lower()
     if method not in _READERS:
@@ -51,8 +53,8 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-def _of_layers(method: str, form: Form, *blocks: int) -> Quantisation:
-    return Quantisation(method, Kinds(None, form, form), frozenset((form.group, *blocks)) - {0})
+def _of_layers(method: str, form: Form, *blocks: int, act_order: bool = False) -> Quantisation:
+    return Quantisation(method, Kinds(None, form, form), frozenset((form.group, *blocks)) - {0}, act_order=act_order)
 
 
 def _group(section: Config, default: int = 128) -> int:
@@ -81,7 +83,8 @@ def _gptq(section: Config) -> Quantisation:
             _refuse(f"GPTQ's {key}")
     overrides = section.section("dynamic")
     groups = (_group(overrides.section(key), 0) for key in overrides)
-    return _of_layers(version, Form("int", bits, _group(section), has_offsets=True), *groups)
+    act_order = section.flag("desc_act") and not section.flag("static_groups")
+    return _of_layers(version, Form("int", bits, _group(section), has_offsets=True), *groups, act_order=act_order)
 
 
 def _fp8(section: Config) -> Quantisation:
@@ -103,7 +106,7 @@ def _compressed_tensors(section: Config) -> Quantisation:
         _refuse("compressed-tensors' transform_config")
     if (sparse := section.section("sparsity_config").get("format", "dense")) != "dense":
         _refuse(f"compressed-tensors' sparse format {sparse}")
-    groups, forms, blocks = section.section("config_groups"), [], []
+    groups, forms, blocks, act_order = section.section("config_groups"), [], [], False
     for group in map(groups.section, groups):
         if weights := group.section("weights"):
             name = str(group.get("format") or section.get("format"))
@@ -111,9 +114,10 @@ def _compressed_tensors(section: Config) -> Quantisation:
                 _refuse(f"compressed-tensors' format {name}")
             forms.append(form := _compressed_form(weights))
             blocks += [form.group, _block(weights, "block_structure")[0]]
+            act_order |= weights.get("actorder") in (True, "group", "dynamic")
     if not forms:  # Only its KV cache was calibrated.
         return Quantisation("compressed-tensors", Kinds(None, None, None))
-    return _of_layers("compressed-tensors", max(forms, key=lambda form: form.bits), *blocks)
+    return _of_layers("compressed-tensors", max(forms, key=lambda form: form.bits), *blocks, act_order=act_order)
 
 
 def _compressed_form(weights: Config) -> Form:

@@ -21,6 +21,7 @@ _PARTS = {
 _PART_OF = {suffix: part for part, suffixes in _PARTS.items() for suffix in suffixes}
 _OF_MODULE = re.compile(rf"(.*)\.({'|'.join(_PART_OF)})")
 _OF_STACK = re.compile(r"(.*_proj)_(blocks|scales)")
+_OF_OTHER_STACK = re.compile(r".*\.experts\.\w+_proj_(packed|scale|scale_inv)")
 _EXPONENTS = ("U8", "F8_E8M0")
 
 _Parts = dict[str, StoredTensor]
@@ -55,6 +56,11 @@ def assemble(stored: dict[str, StoredTensor], quantisation: Quantisation) -> dic
 def _split(key: str) -> tuple[str, str]:
     if found := _OF_MODULE.fullmatch(key):
         return f"{found[1]}.weight", _PART_OF[found[2]]
+    if _OF_OTHER_STACK.fullmatch(key):
+        raise StartupError(
+            f"Quantised experts that are stacked in one tensor, as for {key}, are not supported, except in MXFP4. "
+            "Use a release that stores each expert apart, or the unquantised one with --quantization int8 or int4."
+        )
     return (found[1], _PART_OF[found[2]]) if (found := _OF_STACK.fullmatch(key)) else (key, "codes")
 
 
@@ -68,7 +74,9 @@ def _joined(parts: _Parts, quantisation: Quantisation) -> StoredTensor:
     if "groups" in parts:
         _expect(_need(parts, "groups", "I32", "I64"), shape[-1])
     zeros, groups = parts.get("zeros"), parts.get("groups")
-    return codes._replace(shape=shape, scheme=scheme, scales=scales, zeros=zeros, groups=groups)
+    return codes._replace(
+        shape=shape, scheme=scheme, codes_shape=codes.shape, scales=scales, zeros=zeros, groups=groups
+    )
 
 
 def _awq_or_gptq(parts: _Parts, quantisation: Quantisation) -> tuple[tuple[int, ...], Scheme]:
@@ -87,9 +95,7 @@ def _awq_or_gptq(parts: _Parts, quantisation: Quantisation) -> tuple[tuple[int, 
 
 def _packed(parts: _Parts, quantisation: Quantisation) -> tuple[tuple[int, ...], Scheme]:
     codes, sides = parts["codes"], _need(parts, "shape", "I32", "I64")
-    with sides.path.open("rb") as file:
-        file.seek(sides.start)
-        outputs, inputs = struct.unpack("<2q" if sides.dtype == "I64" else "<2i", file.read(sides.size))
+    outputs, inputs = struct.unpack("<2q" if sides.dtype == "I64" else "<2i", sides.read_bytes())
     if not (bits := next((bits for bits in (4, 8) if codes.shape == (outputs, -(-inputs * bits // 32))), 0)):
         raise ValueError(f"they are not {outputs} by {inputs} codes of 4 or 8 bits")
     block_rows, group = _blocks((outputs, inputs), parts["scales"], quantisation)
