@@ -24,7 +24,8 @@ _SWITCH_REST_S = 3.0  # By then a host has begun the last switch, and the measur
 _WORTH_SWITCHING = 0.6  # Under this load, any shape will do.
 _CLEARLY = 1.1  # A smaller difference is within the error of a measurement.
 _BY_FAR = 1.4
-_WARILY, _REGRET_S = 1.35, 600.0
+_REGRET_S = 600.0  # Growing again within this time shows that shrinking was a mistake.
+_WARILY = 1.35  # In place of _CLEARLY, before that mistake is risked again.
 _CALM_S = 60.0  # Nodes go only after this long without need of them, or after their start-up time if that is longer.
 _MOST_STARTUP_S = 600.0
 _MOST_NODES = 1024
@@ -43,7 +44,7 @@ class Decision(NamedTuple):
 
 
 class Planner:
-    def __init__(self, settings: SchedulingSettings, startup_s: float = STARTUP_S) -> None:
+    def __init__(self, settings: SchedulingSettings) -> None:
         self.notes: list[str] = []  # What holds it back now.
         self.unplaced: Shape | None = None  # What it would ask for, if the hosts had room.
         self._switches = settings.role_switching
@@ -52,7 +53,7 @@ class Planner:
         self._least, self._most = settings.node_bounds or (1, _MOST_NODES)
         self._meter = Meter()
         self._sizing = Sizing(settings)
-        self._startup_s = startup_s
+        self._startup_s = STARTUP_S
         self._grown_s: float | None = None  # When it asked for the nodes that have yet to come.
         self._decided_s = self._shrunk_s = -math.inf
         self._too_few = 0  # A size that it shrank to and soon had to leave. It goes back only with more to spare.
@@ -77,9 +78,8 @@ class Planner:
         self.notes += [f"A {role} node is drained, so that role loses no nodes." for role in ROLES if drained.of(role)]
         floor = Shape(*(view.asked.of(role) if drained.of(role) else int(role == "decode") for role in ROLES))
         decision = self._scale(view, demand, drained, floor, now) if self._scales else None
-        if (
-            decision is None and draining.total() == drained.total
-        ):  # Otherwise a node is still on its way out of a role.
+        is_leaving = draining.total() > drained.total  # A node is still on its way out of a role.
+        if decision is None and not is_leaving:
             absent = Shape(*(max(0, view.asked.of(role) - ready[role]) for role in ROLES))
             if self._grown_s is not None and now - self._grown_s < 2 * self._startup_s:
                 # A node that is starting would be the one to change its role, and would start again.
@@ -104,7 +104,7 @@ class Planner:
         # At most twice as many at once, since an overloaded cluster's figures are its least certain.
         if (total := max(self._least, min(need, self._most, 2 * asked.total))) > asked.total:
             self._needs.clear()
-            return self._grow(view, demand, drained, least, total, now)
+            return self._grow(view, demand, drained, total, now)
         most = anything if self._switches else asked
         total = max(self._least, min(self._fewest(demand.times(_CLEARLY), drained, floor, most), self._most))
         if total <= self._too_few:
@@ -128,17 +128,16 @@ class Planner:
             return self._decide("Shrinking", asked, shape, drained, demand, cause)
         return None
 
-    def _grow(
-        self, view: View, demand: Demand, drained: Shape, least: Shape, total: int, now: float
-    ) -> Decision | None:
+    def _grow(self, view: View, demand: Demand, drained: Shape, total: int, now: float) -> Decision | None:
+        """No role loses a node here, since those that would make up for it are still to start."""
         asked, most = view.asked, Shape(total, total)
-        best = next(iter(self._ranked(demand, drained, total, least, most)), None)
+        best = next(iter(self._ranked(demand, drained, total, asked, most)), None)
         if best and not view.has_room(best):
             self.unplaced = best
             self.notes.append(f"The hosts have no room for {best}. Add a host with `baton join`.")
         # With no room for them all, one more is still a gain, and the next call tries another.
         for count in dict.fromkeys([total, asked.total + 1]):
-            if shape := next(filter(view.has_room, self._ranked(demand, drained, count, least, most)[:2]), None):
+            if shape := next(filter(view.has_room, self._ranked(demand, drained, count, asked, most)[:2]), None):
                 self._grown_s = now
                 if now - self._shrunk_s < _REGRET_S:
                     self._too_few, self._shrunk_s = asked.total, -math.inf
@@ -156,16 +155,14 @@ class Planner:
         better = []
         if now - self._decided_s >= _SWITCH_REST_S and not sizing.fits(demand.times(1 / _WORTH_SWITCHING), serving):
             splits = self._splits(asked.total, Shape(*map(max, floor, absent)), Shape(asked.total, asked.total))
-            splits = [
-                _less(each, absent) for each in splits if _may_follow(sizing, demand, serving, _less(each, absent))
-            ]
+            splits = [_less(each, absent) for each in splits]
+            splits = [each for each in splits if _may_follow(sizing, demand, serving, each)]
             better = sizing.carrying(_CLEARLY, demand, serving, splits)
         if is_urgent:
             better = [each for each in better if each.prefill > serving.prefill]
         elif better:  # A few seconds of traffic are believed only if they are far from suiting the shape.
-            better = sizing.carrying(_BY_FAR, demand, serving, better) or sizing.carrying(
-                _CLEARLY, usual, serving, better
-            )
+            by_far = sizing.carrying(_BY_FAR, demand, serving, better)
+            better = by_far or sizing.carrying(_CLEARLY, usual, serving, better)
         if not better:
             self._lopsided_s = None
             return None
