@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from baton.launch.specs import find_spec
 from baton.models import ADAPTER_FILES, AdapterStore, ModelSpec
 from baton.settings import Settings
 from baton.stress.client import connect
 from benchmarks.cluster import baton_up
-from benchmarks.process import model_folder
 from benchmarks.serving import batch, checked, listed, random_words
 
 _NAMES, _RANK = ("one", "two", "three"), 16
@@ -24,7 +24,7 @@ async def run(rounds: int, flags: Sequence[str]) -> None:
     model = flags[0] if flags and not flags[0].startswith("-") else Settings().model
     rates: dict[str, list[float]] = {"The model alone, without --enable-lora": [], "The mix": []}
     with tempfile.TemporaryDirectory() as folder:
-        await asyncio.to_thread(_write_adapters, Path(folder), ModelSpec.read(model_folder(model)))
+        await asyncio.to_thread(_write_adapters, Path(folder), find_spec(model))
         with_lora = "--enable-lora", *(f"--lora-modules={name}={folder}/{name}" for name in _NAMES)
         for _ in range(rounds):
             for own, extra, names in zip(rates.values(), [(), with_lora], [(), _NAMES], strict=True):
