@@ -93,7 +93,7 @@ def _with_stored_names(spec: ModelSpec, names: Collection[str]) -> ModelSpec:
     if not (other := spec.other_names):
         return spec
     first = other.expert_down.modules[0].format(expert=0) + other.expert_down.weight
-    return replace(spec, names=other) if any(name.endswith(first) for name in names) else spec
+    return replace(spec, names=other) if any(_LAYER.sub("", name) == first for name in names) else spec
 
 
 def _wanted_shapes(spec: ModelSpec, names: _Tensors, folder: Path) -> dict[str, tuple[int, ...]]:
