@@ -22,6 +22,7 @@ from tests.checkpoints import reference_logits, tiny_checkpoint
 from tests.engine.driving import make_engine, piece, random_tokens, scattered_tables
 from tests.engine.test_sharding import Ranks
 from tests.families import FAMILIES, assert_logprobs_equal_transformers, family_checkpoint, logprobs_in_steps
+from tests.quantised_checkpoints import FORMATS, quantise
 
 SHARED, EXPERTS, UNIFIED = "gemma4-shared-kv", "gemma4-moe-vision", "gemma4-unified-vision"
 ATTEMPT = AttemptId("controller", 1)
@@ -153,6 +154,16 @@ def test_weights_that_are_rounded_to_8_bits_stay_close_to_transformers(tmp_path,
     folder = tiny_checkpoint(tmp_path, **FAMILIES[name] | widths)
     tokens, actual = logprobs_in_steps(make_engine(folder, quantization="int8"))
     assert 1e-4 < (actual - reference_logits(folder, tokens).log_softmax(1)).abs().median() < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "form"), [(SHARED, "fp8 by ragged block"), (EXPERTS, "fp8 by row")])
+def test_an_fp8_checkpoint_equals_transformers_on_its_decoded_weights(tmp_path, name, form):
+    """Every linear module is quantised, as by a recipe that leaves out neither routers nor the layers' inputs."""
+    plain, ends = tiny_checkpoint(tmp_path / "plain", **FAMILIES[name]), ("proj", "projection", "input_gate")
+    packed = quantise(plain, tmp_path / "packed", *FORMATS[form](), lambda key: key[: -len(".weight")].endswith(ends))
+    for engine in make_engine(packed), Ranks(packed, 2):
+        assert_logprobs_equal_transformers(engine, plain)
 
 
 def test_ranks_must_suit_both_numbers_of_kv_heads(tmp_path_factory, tmp_path):
