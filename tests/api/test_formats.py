@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
+from baton.api.text._gemma_schema import with_plain_parameters
+from baton.api.text._lark import LarkWriter
 from baton.core import RequestError
 from tests.api.chats import (
     CITY,
@@ -203,6 +205,38 @@ async def test_gemmas_values_are_held_to_their_schemas_in_its_own_syntax_where_t
         assert read(job.form, call)[2] == [("f", arguments)]
     for arguments in {"a": "x"}, *(good | change for change in ({"a": 1}, {"ab": []}, {"b": [{"z": "c"}]}, {"c": 1})):
         assert not matches(model, job, gemma_call("f", arguments))
+
+
+@either_way
+async def test_gemmas_own_syntax_serves_references_and_values_that_may_be_null(load, special):
+    place = {"type": "object", "properties": {"city": {"type": ["string", "null"]}, "in": {"$ref": "#/$defs/place"}}}
+    listed = {
+        "from": {"$ref": "#/$defs/place"},
+        "to": {"anyOf": [{"$ref": "#/$defs/place"}, {"type": "null"}], "default": None},
+        "unit": {"type": ["string", "null"], "enum": ["km"]},
+    }
+    tool = tool_of({"properties": listed, "$defs": {"place": place}}, strict=True)
+    job = await (model := load("gemma", special)).checked(prepare(model, tools=[tool]))
+    for arguments in {"from": {"city": "Oslo", "in": {}}, "to": None}, {"to": {"city": None}, "unit": "km"}:
+        assert matches(model, job, call := gemma_call("f", arguments))
+        assert read(job.form, call)[2] == [("f", arguments)]
+    for arguments in {"from": None}, {"to": {"city": 1}}, {"unit": None}, {"unit": "m"}:
+        assert not matches(model, job, gemma_call("f", arguments))
+
+
+@pytest.mark.parametrize("name", ["gemma", "xml"])
+def test_a_grammar_that_repeats_a_schema_is_refused_as_soon_as_it_is_too_large(load, monkeypatch, name):
+    listed = {f"p{at}": {"$ref": "#/$defs/a"} for at in range(200)}
+    tool = tool_of({"properties": listed, "$defs": {"a": {"type": "integer"}}}, strict=True)
+    monkeypatch.delattr(LarkWriter, "finish")
+    with pytest.raises(RequestError, match="over the limit of 1 MiB"):
+        prepare(load(name), tools=[tool])
+
+
+def test_references_that_double_a_schema_are_written_out_only_so_far():
+    levels = {str(at): {"properties": {key: {"$ref": f"#/$defs/{at + 1}"} for key in "ab"}} for at in range(40)}
+    (tool,) = with_plain_parameters([tool_of(levels["0"] | {"$defs": levels})])
+    assert 100_000 < len(json.dumps(tool)) < 400_000
 
 
 @pytest.mark.parametrize(

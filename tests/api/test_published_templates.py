@@ -167,6 +167,15 @@ def test_gemmas_turn_stays_open_after_a_result_until_the_user_speaks(render):
     assert "<tool_response|><turn|>\n<|turn>user" in text
 
 
+def test_gemma_is_shown_the_types_and_fields_behind_references_and_unions_with_null(render):
+    place = {"type": "object", "properties": {"city": {"type": ["string", "null"]}, "in": {"$ref": "#/$defs/place"}}}
+    stops = {"anyOf": [{"type": "array", "items": {"$ref": "#/$defs/place"}}, {"type": "null"}], "description": "Via"}
+    parameters = {"type": "object", "properties": {"stops": stops}, "$defs": {"place": place}}
+    text, _ = render(GEMMA, tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+    shown = "items:{properties:{city:{nullable:true,type:'STRING'},in:{type:''}},type:'OBJECT'},nullable:true"
+    assert f"stops:{{description:'Via',{shown},type:'ARRAY'}}" in text.replace(formats.GEMMA_QUOTE, "'")
+
+
 def test_gpt_oss_takes_any_effort_and_a_choice_with_any_default(render):
     text, thought = render(GPT_OSS, reasoning_effort="none")
     assert ("Reasoning: low" in text, text.endswith(formats.HARMONY_THOUGHT.empty), thought) == (

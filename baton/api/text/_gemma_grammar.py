@@ -7,12 +7,12 @@ to write them, and any value with more rules than those is asked for in JSON.
 from baton.api.bodies import Json
 from baton.api.text._answer_rule import Rule
 from baton.api.text._formats import GEMMA_QUOTE
+from baton.api.text._gemma_schema import NOTES, unwrapped
 from baton.api.text._lark import LarkWriter, literal
 from baton.api.text._schema import inner_schema
 
-_NOTES = {"title", "description", "default", "examples", "$defs", "definitions", "$schema", "x-guidance"}
 _OBJECT_RULES = {"type", "properties", "required", "additionalProperties"}
-_MOST_DEPTH = 8
+_MOST_DEPTH = 16
 _NOT_IN_KEYS = '"<:,{}[]'
 _ANY_KEY = r'/[^\s"<:,{}\[\]][^\n"<:,{}\[\]]{0,255}:/'
 _ANY_WORD = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|false|null/"
@@ -26,18 +26,28 @@ class GemmaArguments:
         self._whole = schema
         self._quote = writer.marker(GEMMA_QUOTE)
         self._string = f"{self._quote} {writer.text_until(GEMMA_QUOTE)}"
+        self._referred: dict[str, str | None] = {}  # The rule for each `$ref` to a plain schema.
 
     def expression(self) -> str:
         self._writer.given.append(Rule(self._param, self._whole))  # Tried whole first, so a refusal names its place.
         return self._value(self._whole, 0)
 
     def _value(self, schema: object, depth: int) -> str:
-        if depth < _MOST_DEPTH and isinstance(schema, dict) and (plain := self._plain(schema, depth + 1)):
+        if plain := self._plain(schema, depth + 1):
             return plain
         return self._writer.matching(Rule(self._param, inner_schema(self._whole, schema) if depth else self._whole))
 
-    def _plain(self, schema: Json, depth: int) -> str | None:
-        rules, kind, words = schema.keys() - _NOTES, schema.get("type"), schema.get("enum")
+    def _plain(self, schema: object, depth: int) -> str | None:
+        if depth > _MOST_DEPTH or not isinstance(schema, dict):
+            return None
+        rules, kind, words = schema.keys() - NOTES, schema.get("type"), schema.get("enum")
+        inner, nullable = unwrapped(self._whole, schema)
+        if inner:
+            # In JSON, a model that finds its own quote barred may well write null instead.
+            plain = (
+                self._once(str(schema["$ref"]), inner, depth) if rules == {"$ref"} else self._plain(inner, depth + 1)
+            )
+            return f'({plain} | "null")' if plain and nullable else plain
         if rules == {"type"} and kind == "string":
             return self._string
         if rules - {"type"} == {"enum"} and kind in (None, "string") and _are_words(words):
@@ -47,6 +57,13 @@ class GemmaArguments:
         if rules == {"type"} and kind == "object":
             return _listed("{", f"{_ANY_KEY} {self._any_value()}", "}")
         return self._object(schema, depth) if rules <= _OBJECT_RULES and kind == "object" else None
+
+    def _once(self, reference: str, schema: object, depth: int) -> str | None:
+        if reference not in self._referred:
+            self._referred[reference] = None  # Within itself, it is asked for in JSON.
+            plain = self._plain(schema, depth + 1)
+            self._referred[reference] = plain and self._writer.rule(plain)
+        return self._referred[reference]
 
     def _object(self, schema: Json, depth: int) -> str | None:
         """With only the keys that it lists, sorted as the template sorts them."""

@@ -3,11 +3,10 @@
 import json
 from typing import NamedTuple
 
-from baton.api.bodies import MAX_GRAMMAR_BYTES
 from baton.api.text._answer_rule import Rule
 from baton.api.text._call_grammar import calls
 from baton.api.text._formats import CHANNEL, CONSTRAIN, END, HARMONY, MESSAGE, START, Thought
-from baton.api.text._lark import LarkWriter
+from baton.api.text._lark import LarkWriter, check_size
 from baton.api.text._output_parser import AnswerForm
 from baton.api.text._tokenizer import Tokenizer
 from baton.core import RequestError
@@ -27,15 +26,14 @@ def constrain(rule: Rule | None, form: AnswerForm, tokenizer: Tokenizer) -> Cons
     param = rule.param if rule and not tools else "tools"
     if tokenizer.vocabulary is None:
         raise RequestError(f"{param} cannot be enforced: llguidance cannot read this model's tokenizer.", param=param)
-    writer = LarkWriter(tokenizer)
+    writer = LarkWriter(tokenizer, param)
     takes_text = not (tools and tools.required)
     text = (writer.matching(rule) if rule else "TEXT") if takes_text else None
     call = calls(writer, form.call_format, tools, after_text=text == "TEXT") if tools else None
     lark = writer.finish((_messages if form.call_format is HARMONY else _answer)(writer, form, text, call))
     if rule and rule in writer.given and isinstance(rule.source, str):
         lark = _joined(lark, rule.source)
-    if len(lark) > MAX_GRAMMAR_BYTES:
-        raise RequestError(f"The schemas to enforce are over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB.", param=param)
+    check_size(len(lark), param)
     return Constraint(lark, writer.given, param)
 
 

@@ -8,6 +8,7 @@ import re
 from baton.api.bodies import Json
 from baton.api.text import _turns
 from baton.api.text._formats import CHANNEL, GEMMA, HARMONY, MISTRAL_CALLS, MISTRAL_THOUGHT, PHI, QWEN_XML
+from baton.api.text._gemma_schema import with_plain_parameters
 from baton.api.text._traits import Traits
 
 
@@ -52,6 +53,8 @@ def fitted_tools(tools: list[Json], traits: Traits) -> list[Json] | None:
     if not traits.takes_bare_tools:
         filling = {"description": "", "parameters": {"type": "object", "properties": {}}}
         tools = [tool | {"function": filling | tool["function"]} for tool in tools]
+    if traits.call_format is GEMMA:
+        return with_plain_parameters(tools)
     return list(map(_with_text_defaults, tools)) if traits.call_format is HARMONY else tools
 
 

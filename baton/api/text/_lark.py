@@ -2,17 +2,21 @@
 
 import json
 
+from baton.api.bodies import MAX_GRAMMAR_BYTES
 from baton.api.text._answer_rule import Rule
 from baton.api.text._formats import split_at_tags
 from baton.api.text._tokenizer import Tokenizer
+from baton.core import RequestError
 
 
 class LarkWriter:
     """Its methods return expressions, and keep the rules that those refer to. TEXT is any text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, param: str) -> None:
         self.given: list[Rule] = []  # What the client wrote.
         self._tokenizer = tokenizer
+        self._param = param
+        self._size = 0
         self._rules = ["TEXT: /(?s:.*)/"]
         self._texts_until: dict[tuple[str, ...], str] = {}
 
@@ -26,6 +30,8 @@ class LarkWriter:
 
     def rule(self, expression: str, options: str = "") -> str:
         name = self.next_rule
+        self._size += len(expression)
+        check_size(self._size, self._param)  # Early, since each parameter with a `$ref` may repeat its whole schema.
         self._rules.append(f"{name}{options}: {expression}")
         return name
 
@@ -50,6 +56,11 @@ class LarkWriter:
         if token is None or vocabulary is None or token >= vocabulary.vocab_size:
             return None
         return f"<[{token}]>" if vocabulary.is_special_token(token) else None
+
+
+def check_size(size: int, param: str) -> None:
+    if size > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"The schemas to enforce are over the limit of {MAX_GRAMMAR_BYTES >> 20} MiB.", param=param)
 
 
 def literal(text: str) -> str:

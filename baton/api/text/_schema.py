@@ -56,6 +56,15 @@ def inner_schema(schema: Json, inner: object) -> Json:
     return {**own, "x-guidance": schema["x-guidance"]}
 
 
+def referred(schema: Json, reference: str) -> Any:
+    """What a `$ref` names within the schema, or None."""
+    start, *steps = reference.split("/")
+    target: Any = schema if start == "#" else None
+    for step in steps:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
+
+
 def explain(complaint: str, schema: Json) -> str:
     """Put llguidance's complaint in the schema's terms. It names no place, and advises options that no client has."""
     is_suspect: Callable[[Any], bool] | None = None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from baton.api.bodies import Json
+from baton.api.text._schema import referred
 
 _TYPE_NAMES = {
     str: "string",
@@ -71,7 +72,4 @@ def _branches(parameters: Json, schema: Json) -> list[Any]:
         return [
             each for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for each in schema[key]
         ]
-    target: Any = parameters
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
-    return [target]
+    return [referred(parameters, reference)]
