@@ -113,6 +113,7 @@ def test_a_token_uses_only_some_of_a_mixture(read):
         ("qwen3_5_text", {"layer_types": ["full_attention", "mamba"] * 6}, "layer type 'mamba'"),
         ("qwen3_5_text", {"linear_num_value_heads": 24}, "does not divide linear_num_value_heads"),
         ("qwen3_next", {"hidden_act": "gelu_new"}, "Only SiLU"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "Only SiLU .* output_gate_type"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must be a list of 12"),
     ],
 )

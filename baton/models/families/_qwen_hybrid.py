@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from baton.core import StartupError
 from baton.models._config import Config
-from baton.models._decoder import SILU, Decoder, LayerSpec, MlpSpec, Names, RecurrenceSpec, Stored
+from baton.models._decoder import Decoder, LayerSpec, MlpSpec, Names, RecurrenceSpec, Stored
 from baton.models._rope import read_rope
 from baton.models.families._parts import FULL, attention, decoder, mlp, routing, text_config
 
@@ -70,8 +70,10 @@ def _experts(config: Config, renormalised: bool) -> MlpSpec:
 
 
 def _hybrid(config: Config, mlps: list[MlpSpec], *, by_key_head: bool = False) -> Decoder:
-    if mlps[0].activation != SILU:  # The convolution takes it too.
-        raise StartupError("Only SiLU is supported in a recurrent model. Use a model whose hidden_act is silu.")
+    # The convolution takes the first too. transformers ignores the second, but SGLang gates the recurrence with it.
+    for key in "hidden_act", "output_gate_type":
+        if config.get(key) not in (None, "silu", "swish"):
+            raise StartupError(f"Only SiLU is supported in a recurrent model. Use a model whose {key} is silu.")
     # With text alone, the three axes of Qwen3.5's RoPE all have the token's position, which is plain RoPE.
     plain = attention(config, read_rope(config, may_be_partial=True), bias=config.flag("attention_bias"))
     gated, period = replace(plain, qk_norm="each head", gated=True), config.size("full_attention_interval", 4)
