@@ -119,6 +119,7 @@ class DPBudget:
         if node.is_ready:
             self._best_first[role].add(node)
         self.cache.update(node_id, report.cache_added, report.cache_evicted)
+        self.cache.has_gaps |= bool(report.state_tokens)
 
     def ahead(self, node: Estimate, priority: int) -> Ahead | Estimate:
         if not self.has_priorities:

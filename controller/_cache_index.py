@@ -17,6 +17,7 @@ class CacheIndex:
         self._holders: dict[int, frozenset[str]] = {}
         self._block_sizes: set[int] = set()  # Of every node that has been here. Usually there is one.
         self._alone: dict[str, frozenset[str]] = {}  # Most blocks have one holder.
+        self.has_gaps = False  # The model is recurrent, so nodes report only the blocks that have a snapshot.
 
     def add(self, node_id: str, block_size: int) -> None:
         self._block_sizes.add(block_size)
@@ -41,6 +42,8 @@ class CacheIndex:
                 index[digest] = after
 
     def holders(self, prompt: list[int], cache_salt: str) -> Holders:
+        if self.has_gaps:
+            return self._snapshot_holders(prompt, cache_salt)
         found: Holders = []
         for block_size in self._block_sizes if self._holders else ():
             length, holders = 0, _NOBODY
@@ -54,6 +57,14 @@ class CacheIndex:
             if holders:
                 found.append((length, holders))
         return found
+
+    def _snapshot_holders(self, prompt: list[int], cache_salt: str) -> Holders:
+        return [
+            (depth * block_size, ids)
+            for block_size in (self._block_sizes if self._holders else ())
+            for depth, digest in enumerate(prompt_hashes(prompt, block_size, cache_salt), 1)
+            if (ids := self._holders.get(digest))
+        ]
 
 
 def cached_on(node_id: str, holders: Holders) -> int:

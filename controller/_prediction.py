@@ -51,7 +51,8 @@ def _handed_off_s(prefill: Candidate, decode: Candidate, token_s: float, link_to
     after_compute_queue_s = ahead.prefill_tokens * token_s + max(prefill.uncached * token_s, own_link_s)
     after_link_queue_s = ahead.tokens * link_token_s + own_link_s
     first_token_s = (ahead.prefill_tokens + prefill.uncached) * token_s
-    stall_s = max(after_compute_queue_s, after_link_queue_s) - first_token_s
+    state_s = prefill.node.report.state_tokens * link_token_s  # A recurrent state leaves only after the last step.
+    stall_s = max(after_compute_queue_s, after_link_queue_s) + state_s - first_token_s
     return first_token_s + _STALL_WEIGHT * stall_s + decode.node.report.step_s
 
 

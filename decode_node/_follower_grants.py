@@ -20,14 +20,15 @@ class Landed(NamedTuple):
 
 
 class FollowerGrants:
-    def __init__(self, shape: KVShape, first_head: int) -> None:
+    def __init__(self, shape: KVShape, first_head: int, rank: int) -> None:
         """`shape` is of this rank's own heads."""
         self._shape = shape
         self._first_head = first_head
+        self._rank = rank
         self.grants: dict[AttemptId, tuple[Landing, ExpectKV]] = {}
 
     def expect(self, work: ExpectKV) -> Expecting:
-        landing = work.landing(self._shape, self._first_head)
+        landing = work.landing(self._shape, self._first_head, self._rank)
         self.grants[work.attempt] = landing, work
         return Expecting(work.attempt)
 

@@ -7,7 +7,7 @@ from baton.core import AttemptId, KVShape, Sample
 from baton.protocol import read_sample
 from baton.protocol import transfer_pb2 as pb
 from baton.scheduling import Sequence
-from kv_transfer import Endpoint, Frame, Landing, TransferRefused
+from kv_transfer import Endpoint, Frame, Landing, LandingWithState, TransferRefused
 
 NO_GRANT = "the attempt holds no grant"
 
@@ -28,16 +28,25 @@ class ExpectKV(NamedTuple):
     tokens: range
     window_blocks: list[int]
     tail_start: int | None = None  # In a round of a move: where the windowed layers' tokens start.
+    state_slot: int | None = None  # If a recurrent state follows the KV.
 
     @classmethod
     def of_prompt(cls, sequence: Sequence, incarnation: str) -> "ExpectKV":
         missing = range(sequence.computed, len(sequence.tokens))
-        return cls(sequence.attempt, incarnation, sequence.blocks, missing, sequence.window_blocks)
+        return cls(
+            sequence.attempt, incarnation, sequence.blocks, missing, sequence.window_blocks, None, sequence.state_slot
+        )
 
-    def landing(self, shape: KVShape, first_head: int = 0) -> Landing:
-        return Landing(shape, self.attempt, self.incarnation, self.tokens, first_head, self.tail_start)
+    def landing(self, shape: KVShape, first_head: int = 0, rank: int = 0) -> Landing:
+        kv = shape, self.attempt, self.incarnation, self.tokens, first_head, self.tail_start
+        if not shape.state or self.state_slot is None:
+            return Landing(*kv)
+        (landing := LandingWithState(*kv)).expect_state(shape.state, rank)
+        return landing
 
     def table(self, shape: KVShape, frame: Frame) -> list[int]:
+        if frame.header.is_state and self.state_slot is not None:
+            return [self.state_slot]
         return self.window_blocks if shape.is_windowed(frame.header.layers[0]) else self.blocks
 
 

@@ -31,6 +31,7 @@ class Header(msgspec.Struct, frozen=True):
     heads: Span
     checksum: int
     sums_words: bool = False  # The checksum is the sum of the 64-bit words, which a GPU can take too. Else XXH3.
+    is_state: bool = False  # It has part of a recurrent state in place of KV. _states.py has the rest.
 
 
 class Frame(NamedTuple):
@@ -107,8 +108,8 @@ class Source(NamedTuple):
         blocks = self.tail.blocks if self.tail and self.store.shape.is_windowed(layers.start) else self.blocks
         self.store.read_into(data, blocks, tokens, layers, own)
         spans = (tokens.start, tokens.stop), (layers.start, layers.stop), (heads.start, heads.stop)
-        checksum = _checksum(data, self.sums_words)
-        return Frame(Header(self.attempt, self.incarnation, *spans, checksum, self.sums_words), data)
+        digest = checksum(data, self.sums_words)
+        return Frame(Header(self.attempt, self.incarnation, *spans, digest, self.sums_words), data)
 
 
 def read_frames(
@@ -127,15 +128,23 @@ def read_frames(
 
 
 def write_frame(store: KVStore, blocks: list[int], frame: Frame, first_head: int = 0) -> None:
-    """Only a frame that its landing has accepted. A wrong checksum raises TransferRefused, and writes nothing."""
+    """Only a frame that its landing has accepted. A wrong checksum raises TransferRefused, and writes nothing.
+
+    For a frame of a state, `blocks` is just its slot.
+    """
     header = frame.header
-    if _checksum(frame.data, header.sums_words) != header.checksum:
+    if checksum(frame.data, header.sums_words) != header.checksum:
         raise TransferRefused("a frame's checksum is wrong")
-    own = range(header.heads[0] - first_head, header.heads[1] - first_head)
-    store.write(blocks, range(*header.tokens), range(*header.layers), frame.data, own)
+    (low, high), layers = header.heads, range(*header.layers)
+    if header.is_state:
+        assert store.states
+        first = low % store.states.shape.heads
+        store.states.write(blocks[0], layers, range(first, first + high - low), frame.data)
+    else:
+        store.write(blocks, range(*header.tokens), layers, frame.data, range(low - first_head, high - first_head))
 
 
-def _checksum(data: KVBytes, sums_words: bool) -> int:
+def checksum(data: KVBytes, sums_words: bool) -> int:
     if not isinstance(data, memoryview):
         return data.sum_words()
     return int(np.frombuffer(data, np.int64).sum()) if sums_words else xxhash.xxh3_64_intdigest(data)
@@ -177,11 +186,18 @@ class Landing:
         self._unwritten -= 1
 
     def accept(self, frame: Frame) -> None:
+        if (frame.header.attempt, frame.header.incarnation) != self._addressee:
+            raise TransferRefused("a frame names another attempt or incarnation")
+        (self._accept_state if frame.header.is_state else self._accept_kv)(frame)
+        self._unwritten += 1
+
+    def _accept_state(self, frame: Frame) -> None:
+        raise TransferRefused("a frame has a state, which the grant does not cover")
+
+    def _accept_kv(self, frame: Frame) -> None:
         header, shape = frame.header, self._shape
         (start, stop), (first, last) = header.tokens, header.layers
         low, high = (head - self._first_head for head in header.heads)
-        if (header.attempt, header.incarnation) != self._addressee:
-            raise TransferRefused("a frame names another attempt or incarnation")
         if not 0 <= first < last <= shape.layers or not 0 <= low < high <= shape.heads:
             raise TransferRefused(f"a frame's shape is wrong: layers {header.layers}, heads {header.heads}")
         if len(shape.by_pool(range(first, last))) > 1:
@@ -192,6 +208,5 @@ class Landing:
         size = (stop - start) * shape.part_bytes(range(first, last), range(low, high))
         if frame.data.nbytes != size:
             raise TransferRefused(f"a frame's shape is wrong: it has {frame.data.nbytes} bytes instead of {size}")
-        self._unwritten += 1
         for layers in heads:
             layers[first:last] = [stop] * (last - first)

@@ -35,6 +35,7 @@ class SendKV(NamedTuple):
     tokens: range
     tail: Tail | None = None
     is_computed: bool = False  # Earlier steps have computed the tokens, so nothing waits.
+    state_slot: int | None = None  # With a transfer's last tokens: the slot of the recurrent state that they end in.
 
 
 class SendCommit(NamedTuple):
@@ -64,6 +65,7 @@ class Outgoing:
     sent_tokens: int = 0  # Those that the receiver holds, or that a `SendKV` has named.
     tail_start: int | None = None  # If the model has windowed layers.
     share: float = 1  # Of the full KV of the tokens that the receiver lacks, the part that is sent.
+    state_tokens: int = 0  # The size of the recurrent state, in tokens of KV.
 
     def ask(self) -> OpenTransfer:
         attempt, receiver = self.sequence.attempt, self.receiver
@@ -72,6 +74,7 @@ class Outgoing:
 
     def take_grant(self, grant: pb.Grant, shape: KVShape) -> OpenLanes:
         self.sent_tokens, length = grant.held_tokens, len(self.sequence.tokens)
+        self.state_tokens = shape.state_tokens
         if window := shape.window:
             self.tail_start = window.start(length)
             if (skipped := self.tail_start - self.sent_tokens) > 0:
@@ -84,7 +87,8 @@ class Outgoing:
             return []
         start, self.sent_tokens = self.sent_tokens, stop
         tail = None if self.tail_start is None else Tail(self.sequence.window_blocks, self.tail_start)
-        return [SendKV(self.sequence.attempt, self.sequence.blocks, range(start, stop), tail)]
+        slot = self.sequence.state_slot if stop == len(self.sequence.tokens) else None
+        return [SendKV(self.sequence.attempt, self.sequence.blocks, range(start, stop), tail, state_slot=slot)]
 
     def commit(self, first: dict[int, Sample]) -> SendCommit:
         """`first` has each choice's first token."""

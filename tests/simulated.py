@@ -2,13 +2,14 @@
 
 from array import array
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 from baton.core import Request, Sampling
 from baton.protocol.transfer_pb2 import Answer
 from baton.scheduling import State
 from baton.settings import Settings
-from baton.simulator import Costs, SimulatedCluster
+from baton.simulator import AMPLE_BLOCKS, Costs, SimulatedCluster
 from baton.simulator._controller import Call
 from tests.marked_engine import (
     VOCABULARY,
@@ -19,6 +20,7 @@ from tests.marked_engine import (
     reference_scores,
     window_of,
 )
+from tests.marked_states import RecurrentEngine, check_state_pool
 
 # The setting of the worked examples in docs/scheduling.md.
 EXAMPLE = {"block_size": 4, "prefill_chunk_size": 4, "max_num_batched_tokens": 100, "local_prefill": "never"}
@@ -120,20 +122,28 @@ class Sim:
         vocabulary=VOCABULARY,
         window=None,
         window_share=0,
+        state_slots=None,
         **settings,
     ):
+        """`state_slots` has a number for each role, and makes the model recurrent."""
+        settings = Settings(**settings)
+        configs = {
+            role: replace(settings.scheduler_config(role, on_gpu=True, default_blocks=AMPLE_BLOCKS), state_slots=slots)
+            for role, slots in (state_slots or {}).items()
+        }
         self._vocabulary = vocabulary
         self.cluster = SimulatedCluster(
-            Settings(**settings),
+            settings,
             costs or Costs(),
             seed,
-            make_engine=partial(GuidedEngine, vocabulary=vocabulary),
+            make_engine=partial(RecurrentEngine if state_slots else GuidedEngine, vocabulary=vocabulary),
             make_draft_model=partial(MarkedDraftModel, vocabulary=vocabulary),
             controllers=controllers,
             request_timeout_s=timeout_s,
             num_blocks=pools,
             window=window and window_of(window),
             window_share=window_share,
+            configs=configs,
         )
         self.cluster.world.on_step = self._note_step
         self.clock, self.nodes = self.cluster.clock, self.cluster.nodes
@@ -256,6 +266,8 @@ class Sim:
         assert running <= config.max_num_seqs
         if ledger.windows:
             _check_window_pool(ledger, config)
+        if ledger.states:
+            check_state_pool(ledger)
         if len(ledger.prefill_queue) > 1:
             assert ledger.prefill_queue.head().order == min(sequence.order for sequence in ledger.prefill_queue)
 
@@ -268,6 +280,8 @@ class Sim:
             assert not any(node.core.scheduler.ledger.load()), f"{node.name} still has load"
             windows = node.core.scheduler.ledger.windows
             assert not (windows and windows.pool.held), f"{node.name} still holds a window"
+            states = node.core.scheduler.ledger.states
+            assert not (states and states.pool.held), f"{node.name} still holds a state"
             assert not node.core.scheduler.ledger.levels(), f"{node.name} still counts a priority"
         for controller in self.cluster.controllers.values():
             assert not controller.core.requests

@@ -180,6 +180,11 @@ class KVShape:
         counts = (window_slots if self.is_windowed(layer) else slots for layer in range(self.layers))
         return sum(count * self.of_layer(layer).layer_bytes for layer, count in enumerate(counts))
 
+    @property
+    def state_tokens(self) -> int:
+        """So many tokens have as much KV as a sequence has state."""
+        return -(-self.state.slot_bytes // self.token_bytes) if self.state else 0
+
     def of_layer(self, layer: int) -> "KVShape":
         """A shape in which every layer has this one's heads."""
         if self.other is None or layer not in self.other.layers:

@@ -44,7 +44,8 @@ class Arrivals:
             return
         tokens = range(sequence.computed, len(sequence.tokens) - 1)
         window = (sequence.window_blocks, wanted.window_start) if wanted.is_last else ([], tokens.stop)
-        expectation = ExpectKV(transfer, ask.incarnation, sequence.blocks, tokens, *window)
+        slot = sequence.state_slot if wanted.is_last else None
+        expectation = ExpectKV(transfer, ask.incarnation, sequence.blocks, tokens, *window, slot)
         self.transfers[transfer] = _Part(sequence, grant := Grant(sequence, expectation, self._shape, endpoints))
         if grant.landing.complete:
             self.landed(transfer)

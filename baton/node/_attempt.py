@@ -98,7 +98,10 @@ class Attempt:
     @property
     def unsent_tokens(self) -> int:
         """Those whose KV has been computed, and waits for the link."""
-        return max(0, round(self.sequences[0].computed - self.carried_tokens)) if self.outgoing else 0
+        if not self.outgoing:
+            return 0
+        state = self.outgoing.state_tokens if self.phase is Phase.COMMITTED else 0
+        return max(0, round(self.sequences[0].computed + state - self.carried_tokens))
 
     def move(self, phase: Phase) -> None:
         assert phase in TRANSITIONS[self.phase], f"an attempt cannot go from {self.phase.name} to {phase.name}"

@@ -16,14 +16,14 @@ from baton.node._rates import Rates
 from baton.node._reports import Reports, SendReply
 from baton.protocol import node_pb2 as pb
 from baton.protocol import transfer_pb2 as transfer_pb
-from baton.scheduling import CopyBlock, Scheduler, Sequence, State
+from baton.scheduling import CopyBlock, CopyState, Scheduler, Sequence, State
 from baton.scheduling.speculation import drafter_for
 from baton.settings import SchedulerConfig
 from decode_node import NO_GRANT, ExpectKV, Grant, ReceivingWork, Revoke, SendAnswer
 from kv_transfer import Endpoint, Frame, Sent, TransferRefused
 from prefill_node import AskWindows, CloseTransfer, SendingWork, refused
 
-Work = SendReply | MakeGuide | CopyBlock | SendingWork | ReceivingWork
+Work = SendReply | MakeGuide | CopyBlock | CopyState | SendingWork | ReceivingWork
 
 _ENDED = "the attempt has ended"
 
@@ -49,6 +49,7 @@ class NodeCore:
         self.steps = 0
         self.graph_steps = 0
         self._shape = shape
+        self._state_tokens = shape.state_tokens
         self._reports = Reports(incarnation)
         self._rates = Rates(config)
         self._windows = AskWindows(config)
@@ -99,9 +100,9 @@ class NodeCore:
             "stalled": self.stalled,
         }
         steps = {"graph_steps": self.graph_steps, "eager_steps": self.steps - self.graph_steps}
-        counts = steps | self._rates.report() | self._draft_counts()
+        counts = steps | self._rates.report() | self._draft_counts() | {"state_tokens": self._state_tokens}
         work, self._work = self._work, []
-        return [*work, *self._reports.take(load, counts, ledger.cache.take_changes(), ledger.levels)]
+        return [*work, *self._reports.take(load, counts, ledger.take_hit_changes(), ledger.levels)]
 
     def _draft_counts(self) -> dict[str, int | list[int]]:
         if not (drafter := self.drafter):
@@ -119,7 +120,7 @@ class NodeCore:
     def connect(self, hello: pb.Hello) -> None:
         """A controller has opened its stream. If it had another, that one has ended."""
         self.disconnect(hello.controller)
-        self._reports.connect(hello, self.scheduler.ledger.cache.hashes())
+        self._reports.connect(hello, self.scheduler.ledger.hit_hashes())
 
     def disconnect(self, controller: str) -> None:
         self._reports.disconnect(controller)

@@ -1,8 +1,8 @@
 """The source's side of moves: it offers attempts, and sends their KV in rounds while they decode. Pure code.
 
 Each round of each choice is a transfer of its own, with an ask, a grant, frames and a commit, as in a hand-off. Only
-for the last round do the sequences stop, so that round carries all that changes with each token, such as a window.
-They go on here unless the controller says that they have gone.
+for the last round do the sequences stop, so that round carries all that changes with each token, such as a window
+or a recurrent state. They go on here unless the controller says that they have gone.
 """
 
 from collections.abc import Iterable
@@ -93,9 +93,11 @@ class Departures:
             departure.sent[sequence] = stop
             self._close(transfer)
         else:
+            tokens = range(answer.grant.held_tokens, stop)
+            slot = sequence.current_state if departure.is_paused else None
             self._work += (
                 OpenLanes(transfer, departure.order.receiver.incarnation, endpoints_of(answer.grant)),
-                SendKV(transfer, sequence.blocks, range(answer.grant.held_tokens, stop), tail, is_computed=True),
+                SendKV(transfer, sequence.blocks, tokens, tail, is_computed=True, state_slot=slot),
                 SendCommit(transfer, transfer_pb.Commit()),
             )
 

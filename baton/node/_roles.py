@@ -19,6 +19,7 @@ def switched_config(built: SchedulerConfig, wanted: SchedulerConfig) -> Schedule
         block_size=built.block_size,
         window=built.window,
         window_blocks=built.window_blocks,
+        state_slots=built.state_slots,
         budget=budget,
         max_num_seqs=min(built.max_num_seqs, wanted.max_num_seqs),
         chunk_size=min(budget, *chunks) if chunks else None,

@@ -24,7 +24,7 @@ from baton.node._streams import ControllerStreams
 from baton.node.ranks import FollowerNews, Followers, LaneBroke, Rank, Received
 from baton.protocol import HEARTBEAT_S, Fingerprint, NodeRecord, Restart, transfer_pb2
 from baton.protocol import node_pb2_grpc as pb_grpc
-from baton.scheduling import CopyBlock
+from baton.scheduling import CopyBlock, CopyState
 from baton.settings import KvTransport, SchedulerConfig
 from baton.tasks import Tasks
 from decode_node import Expecting, ExpectKV, Landed, Revoke, SendAnswer
@@ -248,7 +248,7 @@ class Node:
                     self.rank.sender.commit(*work)
                 case SendAnswer():
                     self._receiver.answer(*work)
-                case OpenLanes() | SendKV() | CloseTransfer() | ExpectKV() | Revoke() | CopyBlock():
+                case OpenLanes() | SendKV() | CloseTransfer() | ExpectKV() | Revoke() | CopyBlock() | CopyState():
                     self._followers.send(work)
                     self.rank.do(work)
                 case _:

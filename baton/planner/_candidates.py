@@ -105,7 +105,7 @@ class Candidates:
 
     def _rough_rate(self, shape: Shape) -> float:
         costs = self._testbed.profile.costs.split(shape.prefill_size, shape.decode_size)
-        link_s = costs.transfer_token_s * self._mean_input
+        link_s = costs.transfer_token_s * (self._mean_input + costs.state_tokens)
         return rough_rate(shape, *self._speeds_of(shape), link_s) / (1 + costs.crowding)
 
     def _speeds_of(self, shape: Shape) -> tuple[Speeds, Speeds]:

@@ -70,6 +70,7 @@ def calculate_costs(spec: ModelSpec, gpu: Gpu, link_gb_per_s: float, kv_bytes: i
         experts_s=experts * bool(share) * byte_s,
         expert_share=share,
         state_s=2 * state.slot_bytes * byte_s if (state := spec.state_shape) else 0,
+        state_tokens=-(-state.slot_bytes // kv_bytes) if state else 0,
         window_tokens=window.tokens if window else 0,
         window_share=kv_share,
         window_pair_share=query_share if query_share != kv_share else 0,

@@ -325,7 +325,7 @@ class Effort(_message.Message):
     def __init__(self, prompts: _Optional[int] = ..., prompt_s: _Optional[float] = ..., prompt_steps: _Optional[int] = ..., decode_steps: _Optional[int] = ..., decodes: _Optional[int] = ..., decode_s: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_num_seqs: _Optional[int] = ...) -> None: ...
 
 class LoadReport(_message.Message):
-    __slots__ = ("incarnation", "serial", "last_dispatch", "running", "waiting", "kv_tokens", "prefill_tokens", "blocks_held", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "cache_added", "cache_evicted", "draining", "graph_steps", "eager_steps", "unsent_tokens", "prompt_tokens_computed", "chunk_tokens", "step_s", "prefill_token_s", "measured_step_tokens", "link_token_s", "link_bytes_per_s", "link_bound", "stalled", "levels", "drafts", "draft_tokens", "accepted_by_position", "effort", "sequences_moved_out", "sequences_moved_in")
+    __slots__ = ("incarnation", "serial", "last_dispatch", "running", "waiting", "kv_tokens", "prefill_tokens", "blocks_held", "requests_served", "kv_bytes_sent", "kv_bytes_received", "preemptions", "cache_added", "cache_evicted", "draining", "graph_steps", "eager_steps", "unsent_tokens", "prompt_tokens_computed", "chunk_tokens", "step_s", "prefill_token_s", "measured_step_tokens", "link_token_s", "link_bytes_per_s", "link_bound", "stalled", "levels", "drafts", "draft_tokens", "accepted_by_position", "state_tokens", "effort", "sequences_moved_out", "sequences_moved_in")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     LAST_DISPATCH_FIELD_NUMBER: _ClassVar[int]
@@ -357,6 +357,7 @@ class LoadReport(_message.Message):
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_BY_POSITION_FIELD_NUMBER: _ClassVar[int]
+    STATE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     EFFORT_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_MOVED_OUT_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_MOVED_IN_FIELD_NUMBER: _ClassVar[int]
@@ -391,7 +392,8 @@ class LoadReport(_message.Message):
     drafts: int
     draft_tokens: int
     accepted_by_position: _containers.RepeatedScalarFieldContainer[int]
+    state_tokens: int
     effort: Effort
     sequences_moved_out: int
     sequences_moved_in: int
-    def __init__(self, incarnation: _Optional[str] = ..., serial: _Optional[int] = ..., last_dispatch: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., blocks_held: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., cache_added: _Optional[_Iterable[int]] = ..., cache_evicted: _Optional[_Iterable[int]] = ..., draining: _Optional[bool] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., unsent_tokens: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., measured_step_tokens: _Optional[int] = ..., link_token_s: _Optional[float] = ..., link_bytes_per_s: _Optional[float] = ..., link_bound: _Optional[bool] = ..., stalled: _Optional[bool] = ..., levels: _Optional[_Iterable[_Union[Level, _Mapping]]] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_by_position: _Optional[_Iterable[int]] = ..., effort: _Optional[_Union[Effort, _Mapping]] = ..., sequences_moved_out: _Optional[int] = ..., sequences_moved_in: _Optional[int] = ...) -> None: ...
+    def __init__(self, incarnation: _Optional[str] = ..., serial: _Optional[int] = ..., last_dispatch: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., blocks_held: _Optional[int] = ..., requests_served: _Optional[int] = ..., kv_bytes_sent: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., cache_added: _Optional[_Iterable[int]] = ..., cache_evicted: _Optional[_Iterable[int]] = ..., draining: _Optional[bool] = ..., graph_steps: _Optional[int] = ..., eager_steps: _Optional[int] = ..., unsent_tokens: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., measured_step_tokens: _Optional[int] = ..., link_token_s: _Optional[float] = ..., link_bytes_per_s: _Optional[float] = ..., link_bound: _Optional[bool] = ..., stalled: _Optional[bool] = ..., levels: _Optional[_Iterable[_Union[Level, _Mapping]]] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_by_position: _Optional[_Iterable[int]] = ..., state_tokens: _Optional[int] = ..., effort: _Optional[_Union[Effort, _Mapping]] = ..., sequences_moved_out: _Optional[int] = ..., sequences_moved_in: _Optional[int] = ...) -> None: ...

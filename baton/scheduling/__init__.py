@@ -6,10 +6,12 @@ from baton.scheduling._moving import adopt, make_room, steps_left, steps_until_f
 from baton.scheduling._queue import ArrivalQueue
 from baton.scheduling._scheduler import CopyBlock, Scheduler
 from baton.scheduling._sequence import Sequence, State
+from baton.scheduling._state_pool import CopyState
 
 __all__ = [
     "ArrivalQueue",
     "CopyBlock",
+    "CopyState",
     "Level",
     "Scheduler",
     "Sequence",

@@ -1,5 +1,6 @@
 """The full-footprint gate: a request is admitted only if everything admitted can still finish its prefill."""
 
+import math
 from collections import Counter
 
 from baton.scheduling._sequence import Sequence
@@ -35,16 +36,17 @@ class Gate:
         self._blocks_left = blocks_left
         self._slots_left = slots_left
         self.adapters: AdapterSlots | None = None
+        self.states_left = math.inf  # With recurrent layers, a sequence needs a slot of their pool too.
         self._margin = -(-decode_blocks // _GROWTH_MARGIN_DIVISOR)
 
     def has_place(self, sequence: Sequence) -> bool:
         """Whether it would fit if it shared all of its blocks."""
-        return self._slots_left > 0 and (not self.adapters or self.adapters.has_place(sequence))
+        return self._has_slot and (not self.adapters or self.adapters.has_place(sequence))
 
     def has_room(self, blocks: int, window_blocks: int, *, is_new: bool) -> bool:
         """For so many more blocks of a sequence that moves here. A new one also needs a slot, and room to grow."""
         if is_new:
-            return self._slots_left > 0 and blocks + self._margin <= self._blocks_left
+            return self._has_slot and blocks + self._margin <= self._blocks_left
         return blocks <= max(0, self._blocks_left)
 
     def shortfall(self, sequence: Sequence) -> int:
@@ -55,6 +57,7 @@ class Gate:
     def relieve(self, victims: list[Sequence]) -> None:
         """Suppose that admitted sequences were gone. This is the most to be gained, as others may hold their blocks."""
         self._slots_left += len(victims)
+        self.states_left += sum([1 + (each.snapshot is not None) for each in victims])
         if self.adapters:
             self.adapters.relieve(victims)
         self._blocks_left += len(set[int]().union(*(victim.blocks for victim in victims)))
@@ -65,10 +68,15 @@ class Gate:
         if not self.has_place(sequence) or self.shortfall(sequence) > shared:
             return False
         self._slots_left -= 1
+        self.states_left -= 1
         if self.adapters:
             self.adapters.take(sequence)
         self._blocks_left -= sequence.footprint(self._block_size) - shared
         return True
+
+    @property
+    def _has_slot(self) -> bool:
+        return self._slots_left > 0 and self.states_left > 0
 
 
 class WindowGate(Gate):

@@ -1,6 +1,7 @@
 """The books of one node: which sequence is in which state, and which blocks it holds."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from baton.scheduling._block_hash import prompt_hashes
@@ -10,6 +11,7 @@ from baton.scheduling._levels import Level, Levels
 from baton.scheduling._prefix_cache import PrefixCache
 from baton.scheduling._queue import ArrivalQueue
 from baton.scheduling._sequence import TRANSITIONS, Sequence, State
+from baton.scheduling._state_pool import StatePool
 from baton.scheduling._window_pool import WindowPool
 from baton.settings import SchedulerConfig
 
@@ -38,6 +40,7 @@ class Ledger:
         self.cache = PrefixCache(config.block_size)
         self.pool = BlockPool(config.num_blocks, self.cache)
         self.windows = WindowPool(config, config.window) if config.window else None
+        self.states = StatePool(config, self.cache) if config.state_slots else None
         self.prefill_queue = _queue_for(config)
         # Dictionaries serve as sets that keep their order.
         self.by_state: dict[State, dict[Sequence, None]] = {state: {} for state in State if state is not State.DONE}
@@ -86,6 +89,8 @@ class Ledger:
             sequence.draft, sequence.draft_computed = (), 0
             if self.windows:
                 self.windows.release(sequence)
+            if self.states:
+                self.states.release(sequence)
         sequence.state = state
         if state is not State.DONE:
             self.enter(sequence)
@@ -99,10 +104,12 @@ class Ledger:
         gate = WindowGate(self.windows, others, *counts) if self.windows else Gate(*counts)
         if self._config.max_loras:
             gate.adapters = AdapterSlots(self._config.max_loras, self._admitted())
+        if self.states:
+            gate.states_left = self.states.pool.free
         return gate
 
     def may_admit(self, gate: Gate, sequence: Sequence) -> bool:
-        """A cheap test, which only a collision of hashes, a prompt to be scored or a lost window can pass in vain."""
+        """A cheap test, which passes in vain only for colliding hashes, scores, or a lost window or snapshot."""
         return gate.has_place(sequence) and self._may_share(sequence, gate.shortfall(sequence))
 
     def admit(self, gate: Gate, sequence: Sequence) -> bool:
@@ -113,13 +120,16 @@ class Ledger:
         tokens = sequence.tokens[: sequence.unscored.start] if sequence.unscored else sequence.tokens
         chain = self.cache.match(tokens, sequence.request.cache_key)
         hit = [link.block for link in chain] if self._config.prefix_caching else self._held_by_sibling(sequence)
-        matched = len(hit)
+        matched = depth = len(hit)
         if windows := self.windows:
             sibling = None if self._config.prefix_caching else self._sibling(sequence)
             find = windows.lent_by(sibling) if sibling else windows.cached(chain)
-            if (depth := windows.longest_hit(sequence, matched, find)) < matched:
-                # Without those hashes, the cheap test will not pass in vain again.
-                del chain[depth:], hit[depth:], (sequence.hashes or [])[depth:]
+            depth = windows.longest_hit(sequence, matched, find)
+        elif self.states and sequence.state is State.WAITING:  # An ask's state comes with its KV.
+            depth = self.states.longest_hit(chain)
+        if depth < matched:
+            # Without those hashes, the cheap test will not pass in vain again.
+            del chain[depth:], hit[depth:], (sequence.hashes or [])[depth:]
         if not gate.reserve(sequence, shared=sum(map(self.pool.is_held, hit))):
             return False
         self.pool.share(hit)
@@ -127,10 +137,15 @@ class Ledger:
         sequence.cache_tip, sequence.matched_blocks = chain[-1] if chain else None, matched
         if windows:
             windows.pin(sequence, find)
+        if states := self.states:
+            states.admit(sequence, sequence.cache_tip if sequence.state is State.WAITING else None)
+            gate.states_left = min(gate.states_left, states.pool.free)  # It may have pinned a snapshot too.
+            if self._config.prefix_caching:
+                states.plan_snapshots(sequence)
         return True
 
     def has_free_slot(self) -> bool:
-        return self._running() < self._config.max_num_seqs
+        return self._running() < self._config.max_num_seqs and not (self.states and not self.states.pool.free)
 
     @property
     def free_blocks(self) -> int:
@@ -163,8 +178,16 @@ class Ledger:
         if self.windows:
             self.windows.slide(sequence)
 
+    def hit_hashes(self) -> Iterable[int]:
+        """Of the cached blocks at which a hit can end."""
+        return (self.states or self.cache).hashes()
+
+    def take_hit_changes(self) -> dict[int, bool]:
+        changes = self.cache.take_changes()
+        return self.states.take_changes() if self.states else changes
+
     def flush_cache(self) -> int:
-        """Window blocks are found only through the cache's links, so they are lost with those."""
+        """Window blocks and snapshots are found only through the cache's links, so they are lost with those."""
         self.pool.empty_evictable()
         return self.cache.clear()
 
@@ -195,6 +218,8 @@ class Ledger:
 
     def _blocks_held(self) -> int:
         """With two pools, the fuller one's share of `num_blocks`."""
+        if self.states:
+            return max(self.pool.held, self.states.pool.held * self._config.num_blocks // self._config.state_slots)
         if not self.windows:
             return self.pool.held
         return max(self.pool.held, self.windows.pool.held * self._config.num_blocks // self._config.window_blocks)

@@ -48,7 +48,7 @@ def make_room(
 ) -> bool:
     """Give an arriving sequence blocks for its `output` so far, at once or not at all. It preempts nothing.
 
-    It shares the prompt with a `sibling` whose KV has landed. Its window comes only with the last round.
+    It shares the prompt with a `sibling` whose KV has landed. Its window or state comes only with the last round.
     """
     ledger, size = scheduler.ledger, scheduler.config.block_size
     tokens, is_new = sequence.request.prompt + output, sequence.state is State.EXPECTED
@@ -66,6 +66,8 @@ def make_room(
         ledger.move(sequence, State.MOVING)
         ledger.pool.share(hit)
         sequence.blocks, sequence.computed = hit, len(hit) * size
+        if ledger.states:
+            ledger.states.admit(sequence)
     sequence.tokens = tokens
     if ledger.windows:
         sequence.window_blocks = [0] * (first_in_window if is_last else blocks)

@@ -1,6 +1,6 @@
 """Finds the blocks that already hold the start of a sequence."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class PrefixCache:
         self._by_block: dict[int, Link] = {}
         self._identities = count()
         self._changes: dict[int, bool] = {}
+        self.on_forget: Callable[[Link], None] = lambda link: None
 
     def copies(self, block: int) -> list[int]:
         """The cached blocks that have this one's place in a chain, itself included."""
@@ -104,6 +105,7 @@ class PrefixCache:
             del self._by_block[block]
         del self._by_hash[link.hash]
         self._changes[link.hash] = False
+        self.on_forget(link)
 
     def _look_up(self, parent: Link, tokens: list[int]) -> tuple[int, bytes, Link | None]:
         content = block_content(tokens, parent.depth * self._block_size, self._block_size)

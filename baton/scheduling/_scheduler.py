@@ -8,6 +8,7 @@ from baton.core import Sample, Slice
 from baton.scheduling._ledger import Ledger
 from baton.scheduling._policies import POLICIES
 from baton.scheduling._sequence import Sequence, State
+from baton.scheduling._state_pool import CopyState
 from baton.settings import SchedulerConfig
 
 _ORDER = attrgetter("order")
@@ -21,6 +22,9 @@ class CopyBlock(NamedTuple):
     source: int
     target: int
     windowed: bool = False
+
+
+_Copies = list[CopyBlock | CopyState]
 
 
 class Scheduler:
@@ -121,7 +125,11 @@ class Scheduler:
             self._policy.fill(self)
             # A victim's blocks may be just what a chunk that sat out was short of.
             if self._step or preemptions == self.preemptions:
-                return list(self._step.values())
+                break
+        if self.ledger.states:
+            for sequence, piece in self._step.items():
+                piece.state_from, piece.state_to = sequence.current_state, sequence.state_slot
+        return list(self._step.values())
 
     def apply(self, now: float) -> None:
         """Record that the running step's KV has been computed. A draft's counts only once `append` confirms it."""
@@ -135,6 +143,8 @@ class Scheduler:
                 sequence.unscored = sequence.unscored[len(piece.scored) :]
             if sequence.computed // size > piece.start // size:
                 ledger.cache_full_blocks(sequence)
+            if ledger.states:
+                ledger.states.stepped(sequence)
         for sequence in list(ledger.by_state[State.LEAVING]):
             ledger.move(sequence, State.DONE)
 
@@ -149,7 +159,7 @@ class Scheduler:
         if request.finish_reason(token, len(tokens) - len(request.prompt)):
             self.ledger.move(sequence, State.DONE)
 
-    def start_decoding(self, root: Sequence, first: dict[int, Sample]) -> tuple[list[Sequence], list[CopyBlock]]:
+    def start_decoding(self, root: Sequence, first: dict[int, Sample]) -> tuple[list[Sequence], _Copies]:
         """Continue each choice of a sequence whose KV is complete. Return the new forks, and the copies they need."""
         ledger, length = self.ledger, root.output_len + 1
         root.computed = len(root.tokens)
@@ -159,7 +169,7 @@ class Scheduler:
             ledger.move(root, State.DONE)
             return [], []
         ledger.move(root, State.DECODING)
-        copies: list[CopyBlock] = []
+        copies: _Copies = []
         forks = [self._fork(root, choice, first[choice].token, copies) for choice in going[1:]]
         root.choices = (going[0],)
         root.tokens.append(first[going[0]].token)
@@ -236,6 +246,8 @@ class Scheduler:
         """Add as much of a prompt as the budget allows, unless it is short of a block. Return the tokens added."""
         request, start, total = sequence.request, sequence.computed, len(sequence.tokens)
         stop = min(total, start + min(budget, self.config.chunk_size or total))
+        if self.ledger.states:
+            stop = self.ledger.states.cut(sequence, stop)
         if stop <= start or not self.ledger.grow(sequence, stop):
             return 0
         choices = sequence.choices if stop == total else ()
@@ -276,14 +288,14 @@ class Scheduler:
         self.preemptions += 1
         self.ledger.move(victim, State.WAITING)
 
-    def _fork(self, root: Sequence, choice: int, token: int, copies: list[CopyBlock]) -> Sequence:
+    def _fork(self, root: Sequence, choice: int, token: int, copies: _Copies) -> Sequence:
         ledger = self.ledger
         full, partial = divmod(root.computed, self.config.block_size)
         order = (*root.order[:3], choice)
         fork = replace(
             root, tokens=[*root.tokens, token], choices=(choice,), order=order, blocks=[], state=State.PENDING
         )
-        fork.window_blocks = []
+        fork.window_blocks, fork.state_slot, fork.snapshot, fork.answer_snapshot = [], None, None, None
         has_room = ledger.has_free_slot() and (ledger.free_blocks > 0 or not partial)
         ledger.enter(fork)
         if not has_room:
@@ -293,6 +305,8 @@ class Scheduler:
         ledger.pool.share(fork.blocks)
         if ledger.windows:
             ledger.windows.fork(root, fork, full)
+        if ledger.states:
+            copies.append(ledger.states.fork(root, fork))
         if partial:
             ledger.grow(fork, root.computed)
             copies.append(CopyBlock(root.blocks[full], fork.blocks[full]))

@@ -59,7 +59,19 @@ class Sequence:
     draft_computed: int = 0  # As `computed`, for the draft model's pool.
     window_blocks: list[int] = field(default_factory=list)  # As `blocks`, for windowed layers. It only ever grows.
     window_start: int = 0  # The first token whose KV it has in those layers. Earlier blocks are not its own.
-    matched_blocks: int = 0  # How long its cache hit would have been, had no window been missing.
+    matched_blocks: int = 0  # How long its cache hit would have been, had no window or snapshot been missing.
+    # With recurrent layers.
+    state_slot: int | None = None  # Its own, which its next step writes.
+    snapshot: int | None = None  # A shared slot, if that and not its own has the state of `tokens[:computed]`.
+    snapshot_stops: tuple[int, ...] = ()  # The lengths at which its prefill leaves a snapshot.
+    answer_snapshot: Link | None = None  # Where it last left one while it decoded.
+
+    @property
+    def current_state(self) -> int | None:
+        """The slot that has the state of `tokens[:computed]`, if there are any such tokens."""
+        if not self.computed:
+            return None
+        return self.state_slot if self.snapshot is None else self.snapshot
 
     @property
     def priority(self) -> int:

@@ -32,7 +32,7 @@ class SimulatedCluster:
         costs: Costs,
         seed: int,
         *,
-        make_engine: Callable[[SchedulerConfig], StepRunner] = lambda config: BlankEngine(config.window),
+        make_engine: Callable[[SchedulerConfig], StepRunner] | None = None,
         make_draft_model: Callable[[SchedulerConfig], StepRunner] = lambda config: BlankEngine(),
         on_gpu: bool = True,
         controllers: int = 1,
@@ -60,7 +60,7 @@ class SimulatedCluster:
         } | dict(configs or {})
         self._num_blocks = dict(num_blocks or {})
         self._window, self._window_share = window, window_share
-        self._make_engine = make_engine
+        self._make_engine = make_engine or (lambda each: BlankEngine(each.window, each.state_slots, costs.state_tokens))
         self._make_draft_model = make_draft_model
         self._request_timeout_s = request_timeout_s
         self._incarnations = count()

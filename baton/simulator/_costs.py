@@ -32,6 +32,7 @@ class Costs:
     window_share: float = 0.0  # The share of the layers that attend to no more than `window_tokens`.
     window_pair_share: float = 0.0  # Their share of `prefill_pair_s`, if their heads make that another. 0 is the same.
     state_s: float = 0.0  # For each sequence of a step: reading and writing its recurrent state.
+    state_tokens: int = 0  # On the link, that state is as large as the KV of so many tokens.
     # The share of `step_s` that crowding leaves alone. Losing a borrowed core slows arithmetic more than reading.
     uncrowded_share: float = 0.0
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from baton.core import AttemptId, KVStore
@@ -10,7 +11,8 @@ from baton.node import NodeCore
 from baton.protocol import transfer_pb2 as pb
 from baton.simulator._costs import Costs
 from baton.simulator._network import End, Host, Network
-from kv_transfer import Frame, Sent, Tail, read_frames
+from kv_transfer import Frame, Sent, StateSource, read_frames
+from prefill_node import SendKV
 
 # A simulated engine has a layer or two. KV leaves as finely as from a real model, in parts of a step of this size.
 _PART = 1 / 8
@@ -45,10 +47,12 @@ class Link:
         self.transfers[attempt] = end, ask.incarnation
         self._network.send(end, ask)
 
-    def send_kv(
-        self, attempt: AttemptId, blocks: list[int], tokens: range, tail: Tail | None, is_computed: bool
-    ) -> None:
-        frames = read_frames(self._store, blocks, tokens, attempt, self.transfers[attempt][1], tail=tail)
+    def send_kv(self, work: SendKV) -> None:
+        attempt, blocks, tokens, tail, is_computed, slot = work
+        incarnation = self.transfers[attempt][1]
+        frames = read_frames(self._store, blocks, tokens, attempt, incarnation, tail=tail)
+        if slot is not None and self._store.states:
+            frames = chain(frames, StateSource(self._store.states, slot, tokens.stop, attempt, incarnation).frames())
         self._queue(attempt, frames, _Step(self._host.clock.now, 0) if is_computed else self._step)
 
     def commit(self, attempt: AttemptId, commit: pb.Commit) -> None:
@@ -85,6 +89,9 @@ class Link:
         It uses the link from when its first part is computed, and its last part leaves only after the last is.
         """
         now, (first, last) = self._host.clock.now, (each / self._store.shape.layers for each in frame.header.layers)
+        if frame.header.is_state:  # None of it is ready before the step has ended.
+            self._free_s = max(self._free_s, step.start_s + step.length_s) + busy_s
+            return max(self._free_s, now) - now
         part = min(_PART, last - first)
         self._free_s = max(self._free_s, step.start_s + step.length_s * (first + part)) + busy_s
         computed_s = max(now, step.start_s + step.length_s * last)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, assert_never
 
-from baton.core import AttemptId, Role, Slice, StepRunner
+from baton.core import AttemptId, Role, Sample, Slice, StepRunner
 from baton.node import MakeGuide, NodeCore, SendReply
 from baton.protocol import NodeRecord
 from baton.protocol import node_pb2 as pb
 from baton.protocol import transfer_pb2 as transfer_pb
-from baton.scheduling import CopyBlock
+from baton.scheduling import CopyBlock, CopyState
 from baton.settings import SchedulerConfig
 from baton.simulator._clock import Clock
 from baton.simulator._costs import Costs
@@ -64,6 +64,7 @@ class SimulatedNode(Host):
         self._network = world.network
         self._controllers: dict[str, End] = {}
         self._busy = False  # A step is running, or is about to be looked for.
+        self._samples: list[list[Sample]] | None = None  # Of the running step, if it may not be run again.
 
     def received(self, end: End, message: Any) -> None:
         if not isinstance(message, pb.Command):
@@ -141,7 +142,7 @@ class SimulatedNode(Host):
                 case OpenTransfer(attempt, address, ask):
                     self.link.open(attempt, self._world.addresses[address], ask)
                 case SendKV():
-                    self.link.send_kv(*work)
+                    self.link.send_kv(work)
                 case SendCommit():
                     self.link.commit(*work)
                 case CloseTransfer():
@@ -154,6 +155,9 @@ class SimulatedNode(Host):
                         self._network.close(self.incoming.pop(attempt))
                 case CopyBlock():
                     self.engine.cache.copy_block(*work)
+                case CopyState():
+                    assert self.engine.cache.states
+                    self.engine.cache.states.copy(*work)
                 case OpenLanes() | ExpectKV() | Revoke():
                     pass  # These are for other ranks, and a simulated node has one.
                 case _:
@@ -176,7 +180,9 @@ class SimulatedNode(Host):
                 step_s = self._work(slices, 1, partial(self._finish_step, slices))
                 if self.link.transfers:  # The link reads a layer's KV as soon as the step's time has reached it.
                     self.link.step_started(step_s)
-                    self.engine.run(slices)
+                    samples = self.engine.run(slices)
+                    # A second run would add the same tokens to a recurrent state again.
+                    self._samples = samples if self.built_config.state_slots else None
                 if self._world.on_step:
                     self._world.on_step(self, slices)
             self._flush()
@@ -207,5 +213,5 @@ class SimulatedNode(Host):
 
     def _finish_step(self, slices: list[Slice]) -> None:
         # The engine runs last, so that it suffers from whatever was done to its blocks during the step.
-        self.core.finish_step(self.engine.run(slices), self.clock.now)
-        self._busy = False
+        self.core.finish_step(self._samples or self.engine.run(slices), self.clock.now)
+        self._busy, self._samples = False, None

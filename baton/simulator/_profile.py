@@ -13,7 +13,14 @@ from baton.stress import load, save
 PROFILE_VERSION = 1
 
 _MOST_COST = 600
-_MOST = {"window_tokens": 2**31, "window_share": 1, "window_pair_share": 1, "expert_share": 1, "uncrowded_share": 1}
+_MOST = {
+    "window_tokens": 2**31,
+    "state_tokens": 2**24,
+    "window_share": 1,
+    "window_pair_share": 1,
+    "expert_share": 1,
+    "uncrowded_share": 1,
+}
 # A profile may lack these, and means 0 by that.
 _OPTIONAL_COSTS = (*_MOST, "all_reduce_s", "all_reduce_token_s", "kv_heads", "experts_s", "state_s")
 _REQUIRED_FIELDS = "model", "device", "costs"

@@ -9,6 +9,7 @@ does no harm, because what it read is never sent.
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from baton.core import KVStore
@@ -34,6 +35,10 @@ class Copier:
 
     def copy_block(self, source: int, target: int, windowed: bool) -> None:
         self.fence(lambda: self.store.copy_block(source, target, windowed))
+
+    def copy_state(self, source: int, target: int) -> None:
+        assert self.store.states
+        self.fence(partial(self.store.states.copy, source, target))
 
     def fence(self, job: Callable[[], None] = lambda: None) -> None:
         """Have the next step wait for `job`, and so for every copy that is queued by now."""

@@ -12,17 +12,19 @@ from typing import NamedTuple, Protocol
 import grpc
 
 from baton.cluster import Network
-from baton.core import AttemptId, KVStore
+from baton.core import AttemptId, KVStore, Shard
 from baton.protocol import transfer_pb2 as pb
 from baton.tasks import Tasks
 from kv_transfer._frames import Piece, Sent, Source, Tail
 from kv_transfer._lanes import Endpoint, lanes
+from kv_transfer._states import StateSource, state_lanes
 from kv_transfer.link import _wire
 from kv_transfer.link._channels import Channels
 from kv_transfer.link._progress import StepProgress
-from kv_transfer.link._transport import Packer, Transport
+from kv_transfer.link._transport import Packer, Read, Transport
 
 _PARTS = 8  # A step's KV leaves in up to so many parts. More would cost more than the last one's wait.
+_ONLY_RANK = Shard()
 
 _Outbox = asyncio.Queue[Callable[[], Awaitable[None]]]
 
@@ -57,6 +59,7 @@ class _Transfer:
     incarnation: str = ""
     main: tuple[_Stream, _Outbox] | None = None  # Of the stream that asks and commits, which only rank 0 has.
     lanes: list[_Lane] = field(default_factory=list)
+    endpoints: Sequence[Endpoint] = ()
     cancels: list[Callable[[], object]] = field(default_factory=list)
 
 
@@ -80,12 +83,20 @@ class _BusyClock:
 
 class Sender:
     def __init__(
-        self, store: KVStore, transport: Transport, heads: range, listener: Listener, network: Network, tasks: Tasks
+        self,
+        store: KVStore,
+        transport: Transport,
+        heads: range,
+        listener: Listener,
+        network: Network,
+        tasks: Tasks,
+        shard: Shard = _ONLY_RANK,
     ) -> None:
         """`heads` are those that this rank sends: all that are in `store`, or none."""
         self._store = store
         self._transport = transport
         self._heads = heads
+        self._shard = shard
         self._listener = listener
         self._network = network
         self._tasks = tasks
@@ -100,14 +111,8 @@ class Sender:
 
     def open_lanes(self, attempt: AttemptId, incarnation: str, endpoints: Sequence[Endpoint]) -> None:
         transfer = self._transfers.setdefault(attempt, _Transfer())
-        transfer.incarnation = incarnation
-        for heads, ranks in lanes(self._heads, endpoints):
-            # What goes from rank 0 to rank 0 takes the main stream, and so stays ahead of the commit.
-            main = transfer.main if ranks[0] == 0 else None
-            streams = [self._stream(attempt, endpoints[rank].address, _wire.LANE) for rank in ranks[bool(main) :]]
-            streams, outbox = ([main[0], *streams], main[1]) if main else (streams, self._outbox(transfer))
-            # A node's ranks freeze together, so they count as one peer.
-            transfer.lanes.append(_Lane(heads, streams, outbox, self._transport.packer(incarnation)))
+        transfer.incarnation, transfer.endpoints = incarnation, endpoints
+        transfer.lanes = [self._open_lane(attempt, *lane) for lane in lanes(self._heads, endpoints)]
 
     def send_kv(
         self, attempt: AttemptId, blocks: list[int], tokens: range, progress: StepProgress, tail: Tail | None = None
@@ -117,6 +122,15 @@ class Sender:
         source = Source(self._store, blocks, attempt, transfer.incarnation, self._heads.start, sums_words, tail)
         for lane in transfer.lanes:
             lane.outbox.put_nowait(partial(self._send_layers, lane, source, tokens, progress))
+
+    def send_state(self, attempt: AttemptId, slot: int, length: int, progress: StepProgress) -> None:
+        """Once for a transfer, after its last `send_kv`. The slot will have the state of `length` tokens."""
+        transfer, states = self._transfers[attempt], self._store.states
+        assert states
+        source = StateSource(states, slot, length, attempt, transfer.incarnation, self._transport.sums_words)
+        for heads, ranks in state_lanes(self._shard, states.shape, len(transfer.endpoints)):
+            lane = self._open_lane(attempt, heads, ranks)
+            lane.outbox.put_nowait(partial(self._send_state, lane, source, progress))
 
     def commit(self, attempt: AttemptId, commit: pb.Commit) -> None:
         main = self._transfers[attempt].main
@@ -129,6 +143,20 @@ class Sender:
             for cancel in transfer.cancels:
                 cancel()
 
+    def _open_lane(self, attempt: AttemptId, heads: range, ranks: list[int]) -> _Lane:
+        transfer = self._transfers[attempt]
+        # What goes from rank 0 to rank 0 takes the main stream, and so stays ahead of the commit.
+        main = transfer.main if ranks[0] == 0 else None
+        streams = [self._stream(attempt, transfer.endpoints[rank].address, _wire.LANE) for rank in ranks[bool(main) :]]
+        streams, outbox = ([main[0], *streams], main[1]) if main else (streams, self._outbox(transfer))
+        # A node's ranks freeze together, so they count as one peer.
+        return _Lane(heads, streams, outbox, self._transport.packer(transfer.incarnation))
+
+    async def _send_state(self, lane: _Lane, source: StateSource, progress: StepProgress) -> None:
+        await progress.reach(self._store.shape.layers + 1)  # Only the step's end is past its last layer of KV.
+        for piece in source.pieces(lane.heads, self._transport.frame_bytes):
+            await self._send_frame(lane, source.attempt, partial(source.read, piece), source.nbytes(piece))
+
     async def _send_layers(self, lane: _Lane, source: Source, tokens: range, progress: StepProgress) -> None:
         """Each turn takes all the layers that are ready, so frames grow larger as the link falls behind."""
         shape, start = self._store.shape, 0
@@ -136,11 +164,11 @@ class Sender:
             await progress.reach(min(shape.layers, start - (-shape.layers // _PARTS)))
             stop = int(min(shape.layers, progress.layers))
             for piece in source.pieces(Piece(tokens, range(start, stop), lane.heads), self._transport.frame_bytes):
-                await self._send_frame(lane, source, piece)
+                await self._send_frame(lane, source.attempt, partial(source.read, piece), piece.nbytes(shape))
             start = stop
 
-    async def _send_frame(self, lane: _Lane, source: Source, piece: Piece) -> None:
-        size, holders, release = piece.nbytes(self._store.shape), 1, None
+    async def _send_frame(self, lane: _Lane, attempt: AttemptId, read: Read, size: int) -> None:
+        holders, release = 1, None
 
         def let_go() -> None:
             nonlocal holders
@@ -151,9 +179,9 @@ class Sender:
 
         self._busy.add(1)
         try:
-            message, release = await lane.pack(partial(source.read, piece), size)
+            message, release = await lane.pack(read, size)
             tokens = size / self._store.shape.token_bytes
-            self._listener.sent(source.attempt, Sent(size * len(lane.streams), tokens, self._busy.take_s()))
+            self._listener.sent(attempt, Sent(size * len(lane.streams), tokens, self._busy.take_s()))
             for stream in lane.streams:
                 if release and not stream.call.done():
                     holders += 1

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(not find_spec("nixl"), reason="the nixl extra is
         "tests/kv_transfer/nixl_faults.py",
         pytest.param("tests/node/test_moves.py", marks=pytest.mark.slow),
         pytest.param("tests/node/test_ranks.py", marks=pytest.mark.slow),
+        pytest.param("tests/node/test_states.py", marks=pytest.mark.slow),
         pytest.param("tests/node/test_failures.py", marks=pytest.mark.slow),
     ],
 )

@@ -21,8 +21,7 @@ async def test_the_wait_for_a_frozen_receiver_is_not_charged_to_the_next_transfe
         await asyncio.Future()
 
     def send(*streams):
-        source, piece = SimpleNamespace(read=print, attempt=None), SimpleNamespace(nbytes=lambda shape: 1)
-        return sender._send_frame(SimpleNamespace(pack=pack, streams=streams), source, piece)
+        return sender._send_frame(SimpleNamespace(pack=pack, streams=streams), None, print, 1)
 
     frozen = asyncio.create_task(send(SimpleNamespace(call=SimpleNamespace(write=write_for_ever))))
     await stuck.wait()

@@ -4,11 +4,13 @@ import json
 
 import pytest
 
-from baton.core import Shard, StartupError
+from baton.core import Request, Sampling, Shard, StartupError
 from baton.launch.planning import Machine, make_plan
 from baton.models import ModelSpec
 from baton.planner._gpus import calculate_costs, find_gpu
-from baton.settings import Settings
+from baton.planner._testbed import Testbed as Bed
+from baton.settings import SchedulingSettings, Settings
+from baton.simulator._controller import Call
 from baton.simulator._costs import bare_slice
 
 GIB = 1 << 30
@@ -65,3 +67,12 @@ def test_each_sequence_of_a_step_pays_for_its_state(spec):
     for size in 1, 2:
         one, two = (costs.split(size).of_step([bare_slice(0, 1)] * count) for count in (1, 2))
         assert costs.state_s / size < two - one < 2 * costs.state_s / size
+
+
+def test_a_simulated_hand_off_waits_for_the_state_to_cross(spec):
+    testbed, times = Bed.calculate(find_gpu("H100"), spec=spec), []
+    cluster = testbed.cluster(SchedulingSettings(prefill=1, decode=1, local_prefill="never"), 0)
+    cluster.submit(Call(Request([1] * 10, 3, Sampling()), 1, on_output=lambda _: times.append(cluster.clock.now)))
+    cluster.clock.run()
+    first_gap_s, usual_gap_s = times[1] - times[0], times[2] - times[1]
+    assert first_gap_s - usual_gap_s == pytest.approx(STATE_BYTES / 1e9 / testbed.link_gb_per_s, rel=0.05)

@@ -3,7 +3,7 @@
 import random
 from functools import partial
 
-from baton.core import Grammar
+from baton.core import ROLES, Grammar
 from baton.simulator import Costs
 from baton.simulator._faults import HARMS, RESHAPES, inject
 from tests.marked_engine import VOCABULARY
@@ -55,7 +55,15 @@ def _window(rng):
     return rng.choice([{}, window])
 
 
-def random_sim(seed, timeout_s=None, *, for_moves=False):
+def _model(seed, recurrent):
+    """A recurrent model has neither windows nor drafts."""
+    if not recurrent:
+        return _speculation(random.Random(f"drafts {seed}")) | _window(random.Random(f"windows {seed}"))
+    rng = random.Random(f"states {seed}")
+    return {"state_slots": {role: rng.choice([1, 2, 3, 4, 6, 16]) for role in ROLES}}
+
+
+def random_sim(seed, timeout_s=None, *, for_moves=False, recurrent=False):
     """`for_moves` gives several decode nodes, and mostly answers that last long enough to be moved."""
     longest_output, decode_counts = (3 * LONGEST_OUTPUT, [2, 3, 4]) if for_moves else (LONGEST_OUTPUT, [1, 1, 2, 3, 4])
     rng, urgency = random.Random(seed), random.Random(f"priorities {seed}")
@@ -80,8 +88,7 @@ def random_sim(seed, timeout_s=None, *, for_moves=False):
         max_loras=tuning.choice([1, 2]),
         prefill_set=prefill,
         decode_set=decode,
-        **_speculation(random.Random(f"drafts {seed}")),
-        **_window(random.Random(f"windows {seed}")),
+        **_model(seed, recurrent),
     )
     sim.cluster.world.most_unreported = rng.choice([1, 4, 100])
     stems = [[rng.randrange(3) for _ in range(LONGEST_PROMPT)] for _ in range(2)]
@@ -125,12 +132,12 @@ def run_calm(seed):
     return sim
 
 
-def run_with_moves(seed):
+def run_with_moves(seed, make=random_sim):
     """Every other seed also has the faults of `run_with_faults`."""
     rng = random.Random(f"moves {seed}")
 
     def reshaped(*args, **options):
-        sim = random_sim(*args, **options, for_moves=True)
+        sim = make(*args, **options, for_moves=True)
         sim.cluster.fleet.shutdown_timeout_s = rng.choice([0.3, 30])
         for kind in rng.choices(RESHAPES, [2, 1, 1], k=rng.randint(2, 8)):
             sim.clock.at(rng.uniform(0, SPAN_S), partial(inject, sim.cluster, kind, rng))

@@ -5,7 +5,6 @@ from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
-from baton.core import StartupError
 from baton.launch.planning._machine import Machine
 from baton.launch.planning._plan import check_devices, make_plan
 from baton.launch.planning._pools import TooLittleMemory
@@ -36,8 +35,6 @@ def plan_host(
     settings: Settings, spec: ModelSpec, machine: Machine, *, on_loopback: bool = False, draft: ModelSpec | None = None
 ) -> ShapedPlan:
     """Keep a --prefill that was given as a number, and the default where it fits. Otherwise take what suits."""
-    if spec.recurrence:
-        raise StartupError(f"A cluster cannot serve recurrent layers yet, which {spec.family} has. Use another model.")
     planned = partial(make_plan, spec=spec, machine=machine, on_loopback=on_loopback, draft=draft)
 
     def suited() -> tuple[_Shape, Settings, Plan]:

@@ -59,7 +59,7 @@ class Follower:
         self._link = await self._connect()
         self._tell(Hello(self._shard.rank, os.getpid(), self.address))
         engine = await self.rank.load(self)
-        self._grants = FollowerGrants(engine.cache.shape, self._first_head)
+        self._grants = FollowerGrants(engine.cache.shape, self._first_head, self._shard.rank)
         serve_lanes(self._server, self.rank.transport, self._received, self.tasks)
         await self._server.start()
         self.tasks.spawn(self._follow())

@@ -8,7 +8,7 @@ from typing import TypeVar, assert_never
 
 from baton.cluster import Network
 from baton.core import KVShape, Sample, Shard, Slice, StepRunner
-from baton.scheduling import CopyBlock
+from baton.scheduling import CopyBlock, CopyState
 from baton.settings import KvTransport
 from baton.tasks import Tasks
 from decode_node import ExpectKV, Revoke
@@ -16,7 +16,7 @@ from kv_transfer import sent_heads
 from kv_transfer.link import Copier, Listener, Sender, StepProgress, open_transport
 from prefill_node import CloseTransfer, OpenLanes, SendKV
 
-RankWork = OpenLanes | SendKV | CloseTransfer | ExpectKV | Revoke | CopyBlock
+RankWork = OpenLanes | SendKV | CloseTransfer | ExpectKV | Revoke | CopyBlock | CopyState
 _T = TypeVar("_T")
 
 
@@ -33,7 +33,7 @@ class Rank:
         """`kv_shape` is the whole model's. `load_engine` is called on the model's thread."""
         self._first_head = shard.kv_heads(kv_shape.heads).start
         self._sent_heads = sent_heads(shard, kv_shape.heads)
-        self._meeting = shard.meeting
+        self._shard = shard
         self._network = network
         self._kv_transport = kv_transport
         self._load_engine = load_engine
@@ -46,10 +46,16 @@ class Rank:
         self.copier = Copier(self._engine.cache, self._first_head)
         self._closing.callback(self.copier.close)
         self.transport = await open_transport(
-            self._kv_transport, self.copier, self._tasks, on_loopback=self._network.is_loopback, node=self._meeting
+            self._kv_transport,
+            self.copier,
+            self._tasks,
+            on_loopback=self._network.is_loopback,
+            node=self._shard.meeting,
         )
         self._closing.callback(self.transport.close)
-        self.sender = Sender(self.copier.store, self.transport, self._sent_heads, listener, self._network, self._tasks)
+        self.sender = Sender(
+            self.copier.store, self.transport, self._sent_heads, listener, self._network, self._tasks, self._shard
+        )
         return self._engine
 
     def close(self) -> None:
@@ -76,11 +82,13 @@ class Rank:
         match work:
             case OpenLanes():
                 self.sender.open_lanes(*work)
-            case SendKV(attempt, blocks, tokens, tail, is_computed):
+            case SendKV(attempt, blocks, tokens, tail, is_computed, state_slot):
                 progress = StepProgress() if is_computed else self._progress
                 if is_computed:
                     progress.finish()
                 self.sender.send_kv(attempt, blocks, tokens, progress, tail)
+                if state_slot is not None:
+                    self.sender.send_state(attempt, state_slot, tokens.stop, progress)
             case CloseTransfer():
                 self.sender.close(*work)
             case ExpectKV():
@@ -91,5 +99,7 @@ class Rank:
                 self.copier.fence()
             case CopyBlock():
                 self.copier.copy_block(*work)
+            case CopyState():
+                self.copier.copy_state(*work)
             case _:
                 assert_never(work)
