@@ -24,10 +24,12 @@ _NODE_FIGURES: list[tuple[str, _Kind, str, str]] = [
     ("baton_node_pool_blocks", _Gauge, "blocks_total", "KV blocks in a node's pool."),
     ("baton_node_requests_total", _Counter, "requests_served", "Requests for which a node has made a token."),
     ("baton_node_preemptions_total", _Counter, "preemptions", "Sequences that a node has put back to be recomputed."),
+    ("baton_node_moved_out_sequences_total", _Counter, "sequences_moved_out", "Sequences that have moved off a node."),
+    ("baton_node_moved_in_sequences_total", _Counter, "sequences_moved_in", "Sequences that have moved to a node."),
     ("baton_node_graph_steps_total", _Counter, "graph_steps", "Model steps that replayed a CUDA graph."),
     ("baton_node_eager_steps_total", _Counter, "eager_steps", "Model steps that ran without a graph."),
-    ("baton_node_kv_sent_bytes_total", _Counter, "kv_bytes_sent", "KV that a prefill node has sent."),
-    ("baton_node_kv_received_bytes_total", _Counter, "kv_bytes_received", "KV that a decode node has received."),
+    ("baton_node_kv_sent_bytes_total", _Counter, "kv_bytes_sent", "KV that a node has sent, in hand-offs and moves."),
+    ("baton_node_kv_received_bytes_total", _Counter, "kv_bytes_received", "KV that a node has received."),
 ]
 _DRAFT_COUNTERS = {
     "num_drafts": "Drafts that were verified.",
