@@ -34,7 +34,7 @@ def test_each_form_multiplies_and_reads_back_as_its_values_whatever_the_batch(fo
     batch, tolerance = linear(x), 1e-3 if in_integers else 1e-6
     for actual, expected in (batch, x @ values.T), (linear.lookup(rows), values[rows]):
         assert (actual - expected).norm() < tolerance * expected.norm()
-    for count in 1, 2, 9:
+    for count in 1, 2, 5, 9:
         assert torch.equal(linear(x[:count]), batch[:count])
     assert torch.equal(packed(matrix, variant, in_integers, threads=2)(x), batch)
 

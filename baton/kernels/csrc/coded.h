@@ -95,9 +95,9 @@ KERNEL void look_up_row(const void *job, long row, float *scratch) {
         float unit = w->units ? w->units[first / w->section * w->columns + output] : 0;
         for (long k = 0; k < w->group; k++) {
             long input = w->order ? w->order[first + k] : first + k;
-            if (input < w->depth)
-                l->out[row * w->depth + input] =
-                    w->units ? unit * ((int16_t *)scratch)[(k / 2 * PANEL + lane) * 2 + k % 2] : scratch[k * PANEL + lane];
+            if (input >= w->depth) continue;
+            const int16_t *pair = (int16_t *)(scratch + k / 2 * PANEL + lane);
+            l->out[row * w->depth + input] = w->units ? unit * pair[k % 2] : scratch[k * PANEL + lane];
         }
     }
 }

@@ -1,4 +1,4 @@
-/* Projections in 16-bit integers, on quantised weights. They are decoded to the items of integer_matmul.h on the way. */
+/* Projections in 16-bit integers, on quantised weights that are decoded to the items of integer_matmul.h. */
 #pragma once
 
 #include "codes.h"
@@ -29,12 +29,19 @@ INLINE Ints decode_items(const char *chunk, int j, const Head *head, int levels,
     return (Ints)((Halves)SCALE_ITEMS(fractions, head->scales[j % 2]) + (Halves)head->offsets[j % 2]);
 }
 
+/* As much as a chunk and a head. */
+INLINE void fetch_ahead(const char *chunk, int bits) {
+    for (int line = 0; line < (bits + 2) * VECTOR; line += 64) __builtin_prefetch(chunk + NEAR_BYTES + line, 0, 0);
+}
+
 INLINE void decode_pairs(Pair *out, const Projection *w, const char *at, long inputs, int levels, int bits) {
     for (long done = 0; done < inputs; done += w->group) {
         Head head = read_head(w, at);
         at += head_bytes(w);
-        for (long k = 0; k < w->group; k += CHUNK, at += bits * VECTOR, out += CHUNK * LANES)
+        for (long k = 0; k < w->group; k += CHUNK, at += bits * VECTOR, out += CHUNK * LANES) {
+            fetch_ahead(at, bits);
             FOR_OPERANDS(j) store((float *)out + j * LANES, (Floats)decode_items(at, j, &head, levels, bits));
+        }
     }
 }
 
@@ -43,34 +50,46 @@ KERNEL void decode_section(Pair *out, const Projection *w, const char *at, long 
     WITH_FORM(w, decode_pairs, out, w, at, inputs);
 }
 
-/* One row reads each weight once, so none is stored. The sums are exact, and so equal those of a larger batch. */
-INLINE void multiply_row(Ints *sums, const Pair *a, const Projection *w, const char *at, long inputs, int levels, int bits) {
-    Ints partial[4] = {{0}};
+/* A few rows read each weight once, so none is stored. The sums are exact, and so equal those of a larger batch.
+ * `sums` is [vector, height]. A lone row has two sums for each vector, so as not to wait on their latency. */
+INLINE void multiply_rows(Ints *sums, const Pair *a, int height, const Projection *w, const char *at, long inputs,
+                          int levels, int bits) {
+    Ints partial[2][FEW_ROWS] = {{{0}}};
     for (long done = 0; done < inputs; done += w->group) {
         Head head = read_head(w, at);
-        __builtin_prefetch(at + NEAR_BYTES, 0, 0);
         at += head_bytes(w);
         for (long k = 0; k < w->group; k += CHUNK, at += bits * VECTOR, a += CHUNK / 2) {
-            for (int line = 0; line < bits * VECTOR + VECTOR; line += 64) __builtin_prefetch(at + NEAR_BYTES + line, 0, 0);
-            FOR_OPERANDS(j) ADD_PRODUCTS(partial[j % 4], a[j / 2] - (Ints){0}, decode_items(at, j, &head, levels, bits));
+            fetch_ahead(at, bits);
+            FOR_OPERANDS(j) {
+                Ints items = decode_items(at, j, &head, levels, bits);
+                UNROLLED for (int i = 0; i < height; i++) {
+                    Ints pair = a[i * SECTION_PAIRS + j / 2] - (Ints){0};
+                    ADD_PRODUCTS(partial[j % 2][height == 1 ? j / 2 % 2 : i], pair, items);
+                }
+            }
         }
     }
-    sums[0] = partial[0] + partial[2], sums[1] = partial[1] + partial[3];
+    UNROLLED for (int i = 0; i < 2 * height; i++)
+        sums[i] = height == 1 ? partial[i][0] + partial[i][1] : partial[i / height][i % height];
 }
 
-KERNEL void coded_row(const void *job, long index, float *scratch) {
-    const IntegerPlan *plan = job;
+/* Rows past the last are computed too, from whatever `run_integers` has there, and then dropped. */
+INLINE void coded_rows(const IntegerPlan *plan, long index, int height) {
     const Matmul *m = &plan->m;
     Share share = take_share(&plan->shares, index);
     for (long panel = share.first_panel; panel < share.last_panel; panel++)
         for (long s = 0; s < section_count(m); s++) {
-            IntegerProduct product = section_product(plan, share, s, panel, (Pair *)scratch);
-            Ints sums[2];
-            WITH_FORM(&m->w, multiply_row, sums, product.a, &m->w, group_at(&m->w, panel, s * m->w.section),
+            IntegerProduct product = section_product(plan, share, s, panel, plan->pairs);
+            Ints sums[2 * FEW_ROWS];
+            WITH_FORM(&m->w, multiply_rows, sums, product.a, height, &m->w, group_at(&m->w, panel, s * m->w.section),
                       section_depth(m, s));
-            finish_tile(&product, 0, 1, product.depth, sums, sums + 1, NULL);
+            for (long i = 0; i < m->rows; i++)
+                finish_tile(&product, i, 1, product.depth, sums + i, sums + height + i, NULL);
         }
 }
+
+KERNEL void coded_row(const void *plan, long index, float *scratch) { coded_rows(plan, index, 1); }
+KERNEL void coded_few_rows(const void *plan, long index, float *scratch) { coded_rows(plan, index, FEW_ROWS); }
 
 KERNEL void coded_block(const void *job, long index, float *scratch) {
     const IntegerPlan *plan = job;
@@ -87,7 +106,8 @@ KERNEL void coded_block(const void *job, long index, float *scratch) {
 }
 
 KERNEL bool coded_integer_matmul(const Matmul *m, int threads) {
-    return run_integers(m, m->rows == 1 ? coded_row : coded_block, SECTION_PAIRS * PANEL, threads);
+    return run_integers(m, m->rows == 1 ? coded_row : m->rows <= FEW_ROWS ? coded_few_rows : coded_block,
+                        SECTION_PAIRS * PANEL, threads);
 }
 
 /* Give a section of a panel its units, as `quantise_addends` would, and its groups their heads. */

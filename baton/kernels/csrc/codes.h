@@ -1,6 +1,6 @@
 /* Quantised weights: how they lie in memory, and how they are decoded.
  *
- * A panel lies group after group. A group is its scales, its offsets if there are any, and a chunk for each CHUNK inputs.
+ * A panel lies group after group. A group is its scales, any offsets, and a chunk for each CHUNK inputs.
  * A chunk is `bits` vectors, which hold CHUNK operands. Operand j has a 16-bit item for inputs j / 2 * 2 and the next,
  * for each output of the panel's vector j % 2. Its codes' top 8 or 4 bits come first, and any further ones after those.
  *
@@ -75,7 +75,8 @@ INLINE void decode_group(float *out, const char *chunk, long inputs, const float
         }
 }
 
-KERNEL void decode_floats(float *out, const Projection *w, const char *group, const float *scales, const float *offsets) {
+KERNEL void decode_floats(float *out, const Projection *w, const char *group, const float *scales,
+                          const float *offsets) {
     WITH_FORM(w, decode_group, out, group + head_bytes(w), w->group, scales, offsets);
 }
 

@@ -8,6 +8,7 @@
 #include "winograd.h"
 
 #define BLOCK_ROWS 144 /* A section of this many rows stays in the L2 cache while the weights stream past it. */
+#define FEW_ROWS (LANES == 16 ? 5 : 2) /* Their products take no longer than reading the weights. */
 #define NEAR_BYTES 4096 /* Weights that only one tile reads are fetched this far ahead, into the L1 cache. */
 
 INLINE long section_count(const Matmul *m) { return ceil_div(m->w.depth, m->w.section); }
@@ -92,7 +93,7 @@ KERNEL void integer_block(const void *job, long index, float *scratch) {
 
 KERNEL bool run_integers(const Matmul *m, Task *block, long scratch_floats, int threads) {
     long sections = section_count(m) * m->rows;
-    IntegerPlan plan = {.m = *m, .pairs = malloc(sections * (SECTION_PAIRS + 2) * sizeof(Pair))};
+    IntegerPlan plan = {.m = *m, .pairs = malloc((sections + FEW_ROWS) * (SECTION_PAIRS + 2) * sizeof(Pair))};
     if (!plan.pairs) return false;
     plan.units = (float *)(plan.pairs + sections * SECTION_PAIRS);
     /* A few rows wait for memory, and would not repay the columns' terms. */
