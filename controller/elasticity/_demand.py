@@ -81,7 +81,7 @@ class Meter:
         self._streams, self._pools_held = 0, 0.0
         # These outlast the nodes that showed them, since a shape may have no node of a role.
         self._step_s = self._link_token_s = 0.0
-        self._chunk_tokens = 1
+        self._chunk_tokens, self._state_tokens = 1, 0
         self._ranks: dict[Role, float] = {}
 
     @property
@@ -132,7 +132,7 @@ class Meter:
             pools=streams * span.pool_s,
             prompt_tokens=prompt_tokens,
             prompt_s=prompt_tokens * token_s,
-            link_s=prompt_tokens * self._link_token_s,
+            link_s=(prompt_tokens + self._state_tokens) * self._link_token_s,
             answer_steps=span.decodes / max(1, span.prompts),
             step_s=self._step_s,
             step_tokens=1 + _ratio(span.drafts_accepted, span.decodes),
@@ -169,6 +169,7 @@ class Meter:
         senders = (node.report for node in nodes if node.record.role == "prefill" and _is_warm(node.report))
         if links := [report.link_token_s for report in senders if report.link_token_s]:
             self._link_token_s = median(links)
+            self._state_tokens = max(node.report.state_tokens for node in nodes)
         if chunks := [node.report.chunk_tokens for node in nodes if node.record.role == "decode"]:
             self._chunk_tokens = max(1, *chunks)
         for role in ROLES:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from baton.simulator import Costs
 from controller._cache_index import cached_on
 from tests.marked_states import STATE
 from tests.simulated import Sim, prompt
@@ -100,3 +101,10 @@ def test_a_hand_off_carries_one_state_however_long_its_prompt_is():
         before = core.kv_bytes_received
         serve(sim, prompt(length), choices=2)
         assert core.kv_bytes_received - before == length * core._shape.token_bytes + STATE.slot_bytes
+
+
+def test_a_short_prompt_stays_on_its_decode_node_if_the_state_would_be_slow_to_cross():
+    sim = cluster(costs=Costs(transfer_token_s=0.002))
+    for name in range(3):
+        serve(sim, prompt(1, name))
+    assert (sim.served("prefill"), sim.served("decode")) == ([1], [3])
