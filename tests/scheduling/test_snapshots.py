@@ -86,6 +86,15 @@ def test_the_controller_hears_of_snapshots_that_are_evicted_or_flushed():
     assert predicted(sim, "decode-0", prompt(100, 2)) == serve(sim, prompt(100, 2))[0].cached_tokens == 0
 
 
+def test_a_hit_uses_up_its_snapshot_if_no_other_slot_is_free():
+    sim = cluster(2, prefill=0, decode_prefill_tokens=200)
+    serve(sim, prompt(100), 1)
+    other, again = sim.send(prompt(2, 1), 10), sim.send(prompt(100), 1, at=0.01)
+    other.on_token = lambda _: again.ends or len(other.tokens[0]) < 10 or pytest.fail("it waited for a second slot")
+    sim.run()
+    assert (again.cached_tokens, predicted(sim, "decode-0", prompt(100))) == (80, 0)
+
+
 def test_no_more_sequences_run_than_there_are_slots():
     sim = cluster(3)
     for name in range(10):

@@ -33,14 +33,13 @@ def test_random_clusters_with_states_answer_every_request_once_and_end_idle(runs
 
     def count_hits(states, sequence, hit=None):
         admit(states, sequence, hit)
-        seen.update(hits=bool(hit), used_up=bool(hit) and sequence.snapshot is None)
+        seen.update(hits=bool(hit))
 
     monkeypatch.setattr(StatePool, "admit", count_hits)
     ends = run_seeds(run_with_states, range(runs))
     print(f"run_with_states: {dict(ends)}, snapshots: {dict(seen)}")
     assert ends["served"] > 5 * runs
     assert min(ends["moved"], seen["hits"]) > runs / 10
-    assert seen["used_up"]
 
 
 def caught(message):
