@@ -7,7 +7,7 @@ import msgspec
 from baton.core import ROLES, Role, member_id, other_role, why_sizes_bar_a_switch
 
 # Raise this when a private proto or the frame layout changes in a way that an older member would misread.
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 HEARTBEAT_S = 0.5  # The longest that a node, or a rank, goes without a word, however long its step takes.
 SILENT_BEATS = 5  # After so many are missed, requests move elsewhere. The node is given up only much later.
 
