@@ -28,6 +28,8 @@ class Rollout:
         }
         turn = next((each for each in records if isinstance(each, Turn)), None)
         self.open_turn = turn if turn and not self.is_over(turn) else None
+        # Nothing is pending while the head or the last host is away.
+        self.is_rolling = bool(self.pending or self.open_turn) or len({host.generation for host in self.hosts}) > 1
 
     def host_of(self, member: str) -> str | None:
         return self._host_of.get(member)
@@ -90,7 +92,7 @@ class Rollout:
 
     def summary(self) -> str:
         if not (host := self.next_host()):
-            return ""
+            return f"Rolling a change. {self.obstacle()}." if self.is_rolling else ""
         now = self.obstacle() or f"{host.address} is next"
         return f"Rolling a change, with {len(self.pending)} of {len(self.hosts)} hosts to go. {now.rstrip('.')}."
 
@@ -115,6 +117,15 @@ class Rollout:
         coming = (host for host in self.hosts if host in self.pending or host.state == "starting")
         turn = self.open_turn.host if self.open_turn else ""
         return [f"{host.id}-{turn}" for host in coming if host.id in self._decode_hosts]
+
+    def would_strand_a_controller(self, scaled: Iterable[HostRecord]) -> bool:
+        """Whether these counts take the last decode node from a generation that has a controller."""
+
+        def generations(decode_hosts: set[str]) -> set[str]:
+            return {host.generation for host in self.hosts if host.id in decode_hosts}
+
+        lost = generations(self._decode_hosts) - generations({host.id for host in scaled if host.decode})
+        return self.is_rolling and any(host.has_controllers and host.generation in lost for host in self.hosts)
 
     def _host(self, member: str) -> RolloutRecord | None:
         return next((host for host in self.hosts if host.id == self._host_of.get(member)), None)

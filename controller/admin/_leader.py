@@ -85,7 +85,7 @@ class Leader:
         nodes, hold = core.budget.nodes.values(), ""
         if 2 * len(nodes) < sum(each.state == "ready" for each in core.roster.paired()):
             hold = "The leader cannot reach most nodes, and so does not know their load. The shape stays."
-        if self._controller.rollout.pending:  # A controller then sees only the load of its own generation.
+        if self._controller.rollout.is_rolling:  # A controller then sees only the load of its own generation.
             hold = "A change is being rolled, and the shape stays until every host has it."
         if not self._settings.follows_plan:
             return View(Shape(record.prefill, record.decode), nodes, hold=hold)

@@ -135,11 +135,15 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         _record("unload-lora", context, name=request.name)
         return left
 
-    @staticmethod
-    def _spread(wanted: dict[Role, int], now: float, hosts: list[HostRecord]) -> list[HostRecord]:
+    def _spread(self, wanted: dict[Role, int], now: float, hosts: list[HostRecord]) -> list[HostRecord]:
         if not hosts:  # etcd has come back empty, and the hosts have yet to notice.
             raise TimeoutError
-        return [structs.replace(host, scaled_at_s=now) for host in spread(hosts, wanted)]
+        if self._controller.rollout.would_strand_a_controller(scaled := spread(hosts, wanted)):
+            raise BatonError(
+                "A change is being rolled, and these counts would leave the controllers of one generation with no "
+                "decode node. Ask for more decode nodes, or wait for the roll to end."
+            )
+        return [structs.replace(host, scaled_at_s=now) for host in scaled]
 
     async def _obedient(self, node_id: str, context: "_Context[Any, Any]") -> NodeRecord:
         core = self._controller.core

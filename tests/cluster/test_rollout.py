@@ -161,6 +161,25 @@ def test_hosts_whose_own_flags_change_take_turns_within_one_generation():
     assert order(hosts) == [1, 2]
 
 
+def test_a_roll_lasts_through_the_last_turn_and_while_the_head_is_away():
+    *during, (hosts, turn) = roll([head(), Host(1, decodes=True)])
+    assert all(view(state, *lock).is_rolling for state, lock in during)
+    assert not view(hosts, *turn).is_rolling
+    assert view([head()], *turn).summary().startswith("Rolling a change. host-1 has left to change, and is not back.")
+    assert view([Host(1), Host(2).restarted()]).summary() == "Rolling a change. The head is away."
+    assert not view([Host(1), Host(2)]).is_rolling
+
+
+def test_scaling_may_not_take_the_last_decode_node_of_a_generation_with_a_controller():
+    def strands(hosts, *decoding):
+        kept = (each for host in hosts if host.number in decoding for each in host.records())
+        return view(hosts).would_strand_a_controller(each for each in kept if isinstance(each, HostRecord))
+
+    hosts = [head(decodes=True), Host(1, decodes=True), Host(2, decodes=True), Host(3, controllers=True)]
+    assert [strands(hosts, *decoding) for decoding in ([0, 1], [0], [1, 2])] == [False, True, True]
+    assert not strands(hosts[:3], 0)
+
+
 def test_a_cluster_at_rest_has_nothing_to_say_and_a_controller_of_no_known_host_is_open():
     now = view([head()])
     assert (now.summary(), now.is_open("controller-0"), now.is_open("controller-5")) == ("", True, True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 
 import pytest
 from msgspec.structs import replace
@@ -58,8 +59,8 @@ def host(registry, name, config, **fields):
     )
 
 
-def follow(stack, rollout, prepare=lambda _: None):
-    turn = in_background(HeadFollower(Network(), "head", OLD, rollout, prepare, None).run())
+def follow(stack, rollout, prepare=lambda _: None, asked=None):
+    turn = in_background(HeadFollower(Network(), "head", OLD, rollout, prepare, asked).run())
     stack.callback(turn.cancel)
     return turn
 
@@ -119,6 +120,18 @@ async def test_a_host_that_cannot_prepare_says_why_tries_again_and_forgets_a_cha
     heads.append(config(etcd="b:1").to_message())  # No lock can be had in the etcd that has gone.
     await until(turn.done)
     assert turn.result() is None
+
+
+async def test_a_model_that_fits_only_a_hosts_new_command_does_not_hold_up_the_roll(etcd, heads, stack):
+    def prepare(_):
+        raise StartupError("Four nodes do not fit.")
+
+    asked, rollout = threading.Event(), host(Registry(etcd.client, "command"), "a", OLD)
+    follow(stack, stack.enter_context(rollout), prepare, asked)
+    heads.append(NEW.to_message())
+    await until(lambda: rollout.record.problem)
+    asked.set()
+    await until(lambda: (rollout.record.wants, rollout.record.problem) == (NEW.fingerprint.generation, ""))
 
 
 async def test_a_host_of_another_version_serves_on_until_the_heads_is_installed(etcd, heads, stack, monkeypatch):

@@ -71,6 +71,10 @@ class HeadFollower:
     is_outdated: bool = False
     _misses: int = 0
 
+    @property
+    def _is_asked(self) -> bool:
+        return bool(self.asked and self.asked.is_set())
+
     async def run(self) -> None:
         """Return once the host should drain, and start afresh."""
         while not await self._until_turn():
@@ -105,7 +109,7 @@ class HeadFollower:
         if message is None:
             return False
         self.is_outdated = message.version != VERSION or not JoinConfig.from_message(message).matches(self.known)
-        return self.is_outdated or bool(self.asked and self.asked.is_set())
+        return self.is_outdated or self._is_asked
 
     async def _poll(self) -> head_pb2.Terms | None:
         await asyncio.sleep(_WATCH_S)
@@ -130,12 +134,13 @@ class HeadFollower:
         try:
             if message.version == VERSION:
                 config = JoinConfig.from_message(message)
-                await asyncio.to_thread(self.prepare, config)
+                if not self._is_asked:  # It would check the old command. `launch` has fetched the model.
+                    await asyncio.to_thread(self.prepare, config)
                 if config.etcd != self.known.etcd:
                     _log.warning("The head has another etcd, so the hosts cannot take turns, and all change now")
                     return True
                 wants = config.fingerprint.generation
-            elif installed_version() == message.version or (self.asked and self.asked.is_set()):
+            elif installed_version() == message.version or self._is_asked:
                 wants = f"{message.version}-"  # Only that version can read the rest.
             else:
                 raise BatonError(

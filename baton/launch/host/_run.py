@@ -108,9 +108,19 @@ def run_host(
                 _log.warning("%s", error)
                 _drain(reconciler, rollout, settings.shutdown_timeout)
                 raise
+            if rollout.record.wants:
+                _warn_of_lost_counts(record, registration.record)
             _drain(reconciler, rollout, settings.shutdown_timeout)
         finally:
             signals.ignore()
+
+
+def _warn_of_lost_counts(first: HostRecord, now: HostRecord) -> None:
+    if (counts := (now.prefill, now.decode)) != (first.prefill, first.decode):
+        _log.warning(
+            "This host was scaled to %d prefill and %d decode nodes, and starts again with its command's counts",
+            *counts,
+        )
 
 
 def _drain(reconciler: "Reconciler", rollout: HostRollout, timeout_s: float) -> None:
