@@ -90,7 +90,10 @@ async def logs(command, text, times=1):
     await asyncio.to_thread(command.wait_for, text, times)
 
 
-async def test_three_hosts_roll_to_another_model_and_to_a_new_setting_with_no_failed_request(hosts, models, tmp_path):
+@pytest.mark.parametrize("rolls", [1, pytest.param(2, marks=pytest.mark.soak)])
+async def test_three_hosts_roll_to_another_model_and_then_a_setting_and_no_request_fails(
+    hosts, models, tmp_path, rolls
+):
     head, second, third = hosts.addresses
     entries = {head: {"prefill": 1}, second: {"decode": 1, "controllers": 1}, third: {"decode": 1}}
     settings = {"host": "0.0.0.0", "dtype": "float32", "local-prefill": "never", "num-blocks": 256}
@@ -121,12 +124,13 @@ async def test_three_hosts_roll_to_another_model_and_to_a_new_setting_with_no_fa
             await logs(launched, f"[{second}] {READY}", 2)
             await load.sees((0, "new"), (1, "new"))
 
-            write(models["new"], max_model_len=100)
-            await logs(launched, f"[{second}] {READY}", 3)
-            await load.sees((0, "new"), (1, "new"))
-        assert [(await api.post(prompt(120)))[0] for api in apis] == [400, 400]
+            if rolls == 2:
+                write(models["new"], max_model_len=100)
+                await logs(launched, f"[{second}] {READY}", 3)
+                await load.sees((0, "new"), (1, "new"))
+                assert [(await api.post(prompt(120)))[0] for api in apis] == [400, 400]
         events = [line for line in launched.output.splitlines() if line.endswith((CHANGING, READY))][3:]
-        order = [f"[{address}] {what}" for address in (head, third, second) * 2 for what in (CHANGING, READY)]
+        order = [f"[{address}] {what}" for address in (head, third, second) * rolls for what in (CHANGING, READY)]
         assert [line[line.index("[") :] for line in events] == order
     assert hosts.processes() == []
 
