@@ -17,7 +17,7 @@ _Replies = asyncio.Queue[pb.Reply | None]  # None ends the stream.
 
 class ControllerStreams(pb_grpc.NodeServicer):
     def __init__(self, core: NodeCore, after_event: Callable[[], None], tasks: Tasks) -> None:
-        self.resume_refusal = ""
+        self.is_stopping = self.is_switching = False
         self._core = core
         self._after_event = after_event
         self._tasks = tasks
@@ -63,10 +63,12 @@ class ControllerStreams(pb_grpc.NodeServicer):
         reply = pb.ControlReply()
         if request.kind == pb.ControlRequest.FLUSH_CACHE:
             reply.flushed_blocks = self._core.scheduler.ledger.flush_cache()
+        elif self.is_switching and not self.is_stopping:  # It is about to resume, which would undo a drain.
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it is switching roles, and will have another id")
         elif request.kind != pb.ControlRequest.RESUME:
             self._core.drain(moves=request.kind == pb.ControlRequest.DRAIN_AND_MOVE)
-        elif self.resume_refusal:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, self.resume_refusal)
+        elif self.is_stopping:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it is shutting down")
         else:
             self._core.resume()
         self._after_event()

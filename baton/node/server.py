@@ -34,7 +34,6 @@ from prefill_node import CloseTransfer, OpenLanes, OpenTransfer, SendCommit, Sen
 
 _DISPATCHES_S = 0.2  # For those that are on their way when a node starts to drain.
 _DRAIN_POLL_S = 0.02
-_SHUTTING_DOWN, _SWITCHING = "it is shutting down", "it is switching roles"
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class Node:
         registration.update(self._record)
 
     async def drain(self) -> None:
-        self._streams.resume_refusal = _SHUTTING_DOWN
+        self._streams.is_stopping = True
         await self._empty(_DISPATCHES_S)
 
     async def switch(self, index: int) -> None:
@@ -136,16 +135,16 @@ class Node:
         identity, role = self._identity, other_role(self.core.role)
         wanted = identity.config if role == identity.role else identity.other_config
         assert wanted, "a node that cannot switch was told to"
-        self._streams.resume_refusal = self._streams.resume_refusal or _SWITCHING
+        self._streams.is_switching = True
         await self._empty(_DRAIN_POLL_S)
         while True:
             self._streams.hang_up()
             if self.core.is_idle:
                 break
             await asyncio.sleep(_DRAIN_POLL_S)  # For the step of attempts that outlasted the timeout.
-        if self._streams.resume_refusal == _SHUTTING_DOWN:
+        if self._streams.is_stopping:
             return
-        self._streams.resume_refusal = ""
+        self._streams.is_switching = False
         self.core.switch(role, switched_config(identity.config, wanted), secrets.token_hex(8))
         self._flush()
         self._registered.cancel()

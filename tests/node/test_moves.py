@@ -79,6 +79,19 @@ async def test_a_busy_node_switches_in_place_and_keeps_its_prefix_cache(etcd, to
         assert list(await rig.nodes()) == ["prefill-0", "decode-1"]
 
 
+async def test_a_node_that_is_switching_refuses_a_drain_that_it_would_undo(etcd, tokenizer_folder):
+    async with UnequalRig(etcd, tokenizer_folder, decode_sizes=(1, 1)) as rig:
+        node = rig.leaders["decode-0"]
+        task = await stream_on_decode_0(rig, lambda: rig.matches_reference(prompt(70), LONG), rig.leaders)
+        rig.leaders["decode-1"].core.drain(moves=False)  # So that the stream holds the switch up.
+        switching = asyncio.create_task(node.switch(0))
+        with pytest.raises(BatonError, match="decode-0 takes no orders now: it is switching roles"):
+            await rig.admin("Drain", id="decode-0")
+        await asyncio.gather(task, switching)
+        await rig.node_where("prefill-0", lambda node: node["state"] == "ready")
+        assert (await rig.admin("Drain", id="prefill-0"))["state"] == "drained"
+
+
 async def start_on_one_of_two(rig, max_tokens):
     for dials in rig.dials.values():
         dials.step_s.value = 0.01

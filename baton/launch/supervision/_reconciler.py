@@ -158,7 +158,8 @@ class Reconciler:
                 case Switch(member, role, placement):
                     if (index := self._registration.claim(role)) is None:
                         return
-                    _log.info("Switching %s to %s, once it is empty", groups[member].name, member_id(role, index))
+                    when = "which ends its drain" if member.liveness.is_draining else "once it is empty"
+                    _log.info("Switching %s to %s, %s", groups[member].name, member_id(role, index), when)
                     groups[member].switch(role, index, self._node_spec(role, index, placement))
                 case AddNode(role, placement):
                     if (index := self._registration.claim(role)) is None:
