@@ -275,8 +275,7 @@ class ControllerCore:
         if offer.number not in self._by_number or offer.number in self.moves.by_source_number:
             return  # Its source is about to hear so.
         state, attempt = self._by_number[offer.number]
-        output_len = max(map(len, state.outputs.values()))
-        route = self.moves.route(source, offer, state.request, output_len, attempt.max_tokens, now)
+        route = self.moves.route(source, offer, state.request, list(state.outputs.values()), attempt.max_tokens, now)
         if route and route.decode and attempt.decoding:
             move = Move(attempt.number, next(self._numbers), source, route.decode.record, route.max_tokens)
             self._send_dispatch(state, move.number, route, now, is_move=True)

@@ -36,14 +36,19 @@ class Moves:
         self._backoff = PairBackoff()
 
     def route(
-        self, source: str, offer: pb.MoveNews, request: Request, output_len: int, max_tokens: int, now: float
+        self, source: str, offer: pb.MoveNews, request: Request, outputs: list[list[int]], max_tokens: int, now: float
     ) -> Route | None:
-        """Choose a target for an attempt that may come to `max_tokens` where it is."""
+        """Choose a target for an attempt that may come to `max_tokens` where it is.
+
+        A target that refuses is rested for ever longer, so none is tried that is known to be full.
+        """
+        output_len = max(map(len, outputs))
         pool = min(request.kv_tokens, least_pool(request, 2 * output_len if offer.is_forced else max_tokens))
         excluded = {source, *self._backoff.resting(source, now)}
         for node in self._budget.ready("decode"):
             needed = offer.kv_tokens + (0 if offer.is_forced else _SPARE_SHARE * node.capacity)
-            if node.id not in excluded and node.capacity >= pool and _room(node) >= needed:
+            has_slots = node.report.running + len(node.unreported) + len(outputs) <= node.report.effort.max_num_seqs
+            if node.id not in excluded and node.capacity >= pool and has_slots and _room(node) >= needed:
                 return Route(None, node, min(request.max_tokens, node.capacity + 1 - len(request.prompt)))
         return None
 

@@ -20,8 +20,9 @@ from kv_transfer import Tail
 from prefill_node import CloseTransfer, OpenLanes, OpenTransfer, SendCommit, SendingWork, SendKV, endpoints_of, refused
 
 _MOST_AT_ONCE = 8  # More would only share the link, and lengthen each other's pauses.
-_LAST_ROUND_TOKENS = 128  # With no more than these unsent, the sequences stop for the rest.
-_MOST_ROUNDS = 4  # A link that is slower than decoding would never catch up.
+# With no more than these unsent for each, the sequences stop for the rest. A round before that costs them nothing.
+_LAST_ROUND_TOKENS = 8
+_MOST_ROUNDS = 5  # A link that is slower than decoding would never catch up.
 
 
 class _Part(NamedTuple):
@@ -135,7 +136,7 @@ class Departures:
             departure.has_landed = True
             self._tell(departure, pb.MoveNews.LANDED)
             return
-        unsent = sum(each.computed - departure.sent.get(each, len(each.request.prompt)) for each in sequences)
+        unsent = max(each.computed - departure.sent.get(each, len(each.request.prompt)) for each in sequences)
         if not any(each in departure.sent for each in sequences):
             sequences = sequences[:1]  # It brings the prompt, which the others then share.
         elif unsent <= _LAST_ROUND_TOKENS or departure.rounds + 1 >= _MOST_ROUNDS:

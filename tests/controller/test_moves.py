@@ -52,6 +52,24 @@ def test_a_stream_goes_on_while_its_context_is_sent_and_stops_only_for_the_rest(
     assert max(later - earlier for earlier, later in pairwise(times)) < 0.15  # The link takes 0.6 s for the prompt.
 
 
+def test_what_was_decoded_during_a_long_copy_is_sent_before_the_stream_stops():
+    sim, client, _, target = moving(length=2000, max_tokens=300)
+    times = []
+    client.on_token = lambda _: times.append(sim.clock.now)
+    sim.run()
+    assert target.core.arrivals.sequences_moved == 1
+    assert max(later - earlier for earlier, later in pairwise(times)) < 2 * COSTS.step_s
+
+
+def test_a_request_moves_as_soon_as_a_target_has_a_slot_however_long_it_had_none():
+    sim, _, source, target = moving(max_tokens=900, max_num_seqs=1)
+    sim.send(prompt(40, 1), 400, at=0.1)  # It ends after 8 s.
+    moved = []
+    sim.clock.at(10, lambda: moved.append(source.core.departures.sequences_moved))
+    sim.run()
+    assert moved == [target.core.arrivals.sequences_moved] == [1]
+
+
 def test_choices_that_move_send_and_hold_their_prompt_once():
     sim, _, source, target = moving(length=400, max_tokens=90, fields={"choices": 3}, enable_prefix_caching=False)
     sim.run()
