@@ -55,6 +55,7 @@ class Planner:
         self._sizing = Sizing(settings)
         self._startup_s = STARTUP_S
         self._grown_s: float | None = None  # When it asked for the nodes that have yet to come.
+        self._grown_to = 0
         self._decided_s = self._shrunk_s = -math.inf
         self._too_few = 0  # A size that it shrank to and soon had to leave. It goes back only with more to spare.
         self._lopsided_s: float | None = None  # Since when another split of the same nodes has been better.
@@ -63,7 +64,9 @@ class Planner:
     def plan(self, view: View, now: float) -> Decision | None:
         self._meter.add(view.nodes, now)
         ready = Counter(node.record.role for node in view.nodes if node.is_ready)
-        if self._grown_s is not None and ready.total() >= view.asked.total:
+        if view.hold:  # Nodes may then come and go for other reasons, which say nothing of a start-up's time.
+            self._grown_s = None
+        if self._grown_s is not None and ready.total() >= max(view.asked.total, self._grown_to):
             self._startup_s, self._grown_s = min(now - self._grown_s, _MOST_STARTUP_S), None
         demand = self._meter.demand(_SCALE_WINDOW_S, in_time=True)
         self.notes, self.unplaced = [*filter(None, [view.hold]), *self._sizing.unreachable(demand)], None
@@ -138,7 +141,7 @@ class Planner:
         # With no room for them all, one more is still a gain, and the next call tries another.
         for count in dict.fromkeys([total, asked.total + 1]):
             if shape := next(filter(view.has_room, self._ranked(demand, drained, count, asked, most)[:2]), None):
-                self._grown_s = now
+                self._grown_s, self._grown_to = now, shape.total
                 if now - self._shrunk_s < _REGRET_S:
                     self._too_few, self._shrunk_s = asked.total, -math.inf
                 cause = f"--autoscale asks for {self._least}" if asked.total < self._least else "more nodes are needed"

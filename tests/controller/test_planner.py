@@ -9,7 +9,8 @@ from baton.cli._up import _load
 from baton.core import StartupError
 from baton.launch.ssh import HostAssignment
 from baton.settings import Settings
-from controller.elasticity import Shape
+from controller.elasticity import Planner, Shape, View
+from controller.elasticity._planner import STARTUP_S
 from tests.controller.fluid import LONG_ANSWERS, LONG_PROMPTS, Fluid, Traffic
 
 seeds = pytest.mark.parametrize("seed", range(4))
@@ -164,3 +165,11 @@ def test_a_cluster_under_its_least_grows_to_it_at_once():
 def test_bounds_and_targets_that_contradict_are_refused(flags, cause):
     with pytest.raises(StartupError, match=cause):
         _load(Settings, None, None, {"model": None} | flags, HostAssignment())
+
+
+@pytest.mark.parametrize("hold", ["", "An operator has set the counts."])
+def test_growth_that_the_hosts_never_met_is_not_taken_for_a_quick_start(hold):
+    planner, nodes = Planner(Settings(autoscale="3:4")), Fluid(0, 1, 1).running()
+    assert planner.plan(View(Shape(1, 1), nodes), 0).shape.total == 3
+    planner.plan(View(Shape(1, 1), nodes, hold=hold), 1)
+    assert planner._startup_s == STARTUP_S
