@@ -159,7 +159,8 @@ class Controller:
         self.lapses.update(records, time.monotonic())
         self.hosts = [record for record in records if isinstance(record, HostRecord)]
         self.controllers = [record for record in records if isinstance(record, ControllerRecord)]
-        self.planned = next((record for record in records if isinstance(record, PlannerRecord)), self.planned)
+        if self.identity.settings.is_planned:  # Otherwise the record is of settings that are being rolled away.
+            self.planned = next((record for record in records if isinstance(record, PlannerRecord)), self.planned)
         claimed = {record.id for record in records if isinstance(record, Claim)}
         nodes = [record for record in records if isinstance(record, NodeRecord)]
         if self.core.roster.adopt_weights(host.fingerprint for host in self.hosts if host.fingerprint):

@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from baton.cluster import free_ports
-from baton.protocol import HostRecord
+from baton.protocol import HostRecord, PlannerRecord
 from controller.admin import _leader
 from tests.client import Api, until
 from tests.controller.test_admin import command
@@ -82,3 +82,13 @@ async def test_the_metric_has_what_is_wanted_whether_or_not_the_hosts_are_given_
         status = await status_where(rig, lambda planner, hosts: planner["wanted_decode"] == 4 and total(hosts) == nodes)
         assert await wanted(rig) == [2, 4]
         assert ("no room" in str(status["planner"]["notes"])) == (autoscaler == "baton")
+
+
+async def test_a_controller_with_no_planner_shows_nothing_of_one_that_is_being_rolled_away(make_rig):
+    async with make_rig() as rig:
+        async with rig.registry.etcd.connect() as client:
+            await client.put(*rig.registry.encode(PlannerRecord(leader="controller-1", prefill=1, decode=3)))
+        await add_host(rig)
+        await until(lambda: rig.server.controller.hosts)
+        assert not (await rig.admin("Status")).get("planner")
+        assert await wanted(rig) == []
