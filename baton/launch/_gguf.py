@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import huggingface_hub
@@ -83,8 +84,8 @@ class GgufModel:
         return self.name.partition(":")[0]
 
     def _memo(self, revision: str | None) -> Path:
-        """The hub's cache has no place for a file's header alone."""
-        return derived_path(self, revision, constants.HF_HUB_CACHE)
+        """The hub's cache has no place for a file's header alone, and other versions may make other files of it."""
+        return derived_path(self, revision, constants.HF_HUB_CACHE, version("baton-serve"), version("tokenizers"))
 
     def _matches(self, names: Collection[str]) -> list[str]:
         """A first file for each model whose name ends with the tag. One that is also there in parts counts once."""
@@ -123,21 +124,14 @@ class GgufModel:
         return self._folder(Gguf.read(map(Part.local, paths)), commit, paths)
 
     def _folder(self, model: Gguf, commit: str, paths: list[Path]) -> Path:
-        configs, links = gguf_configs(model), {gguf.link_name(number): path for number, path in enumerate(paths, 1)}
-        if self.tokenizer:
-            with blaming_gguf(model):
+        texts, links = gguf_configs(model), {gguf.link_name(number): path for number, path in enumerate(paths, 1)}
+        with blaming_gguf(model):
+            if self.tokenizer:
                 check_tokenizer(self.tokenizer, gguf.ordinary_tokens(model))
-            links |= tokenizer_links(self.tokenizer)
-
-        def texts() -> dict[str, str]:
-            if self.tokenizer or not self.needs_tokenizer:
-                return configs
-            with blaming_gguf(model):
-                return (
-                    configs | gguf.tokenizer_files(model) | ({GUESSED: ""} if gguf.splitting_is_guessed(model) else {})
-                )
-
-        return derived_folder(commit, links, texts, model.digest, configs, self.needs_tokenizer)
+                links |= tokenizer_links(self.tokenizer)
+            elif self.needs_tokenizer:
+                texts |= gguf.tokenizer_files(model) | ({GUESSED: ""} if gguf.splitting_is_guessed(model) else {})
+        return derived_folder(commit, links, texts)
 
 
 def _is_model(name: str) -> bool:

@@ -47,7 +47,7 @@ def with_tokenizer(model: Path, tokenizer: Path | None) -> Path:
         tokens, added = read_tokens(own)
         check_tokenizer(tokenizer, {token: text for token, text in tokens.items() if token not in added})
     links = {path.name: path for path in sorted(model.iterdir()) if not _is_of_tokenizer(path)}
-    return derived_folder(model.name, links | tokenizer_links(tokenizer), dict)
+    return derived_folder(model.name, links | tokenizer_links(tokenizer), {})
 
 
 def check_tokenizer(tokenizer: Path, ordinary: Mapping[int, str]) -> None:

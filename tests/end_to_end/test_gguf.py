@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer
 
 from baton.launch._cache_folder import cache_folder
 from baton.launch.ssh import READY
-from tests.checkpoints import assert_same_tokens, reference_logits
-from tests.engine.test_real_model import TEXT
+from tests.checkpoints import assert_same_tokens
+from tests.end_to_end.accuracy import assert_close_to_transformers
 from tests.gguf_files import contents, source_checkpoint, write_gguf
 from tests.launch.hub import MODEL
 from tests.launch.test_hub import cache, files, hub  # noqa: F401
@@ -64,24 +63,8 @@ def test_a_head_without_weights_and_a_host_with_ranks_and_a_draft_model_serve_pa
 
 @pytest.mark.parametrize("name", [each for each in os.environ.get("GGUF_FILES", "").split(os.pathsep) if each])
 async def test_a_real_file_stays_close_to_transformers_on_its_dequantised_weights(name, variables):
-    """The prefill node scores a text, and the decode node continues it after the hand-off."""
+    def folder():
+        return next(Path(variables["XDG_CACHE_HOME"]).glob("baton/models/*/local"))
+
     path = Path(name).absolute()
-    flags = "--dtype bfloat16 --local-prefill never --max-model-len 1024 --num-blocks 128"
-    with Up(path, *flags.split(), variables=variables) as up:
-        (scored,) = (await up.complete(TEXT, 1, logprobs=1, echo=True))["choices"]
-        (made,) = (await up.complete(TEXT, 64, logprobs=1, ignore_eos=True))["choices"]
-        await up.node_where("decode", lambda node: node["kv_bytes_received"])
-    (folder,) = Path(variables["XDG_CACHE_HOME"]).glob("baton/models/*/local")
-    tokens = made["prompt_token_ids"]
-    sequence, scores = tokens + made["token_ids"], scored["logprobs"]
-    expected = reference_logits(dequantised(path), sequence)[:-1].log_softmax(1)
-    tokenizer, best = Tokenizer.from_file(str(folder / "tokenizer.json")), expected.argmax(1).tolist()
-    tops = [max(top, key=top.get) for top in scores["top_logprobs"][1 : len(tokens)]]
-    same = [top == tokenizer.decode([token], False) for top, token in zip(tops, best, strict=False)]
-    same += [ours == theirs for ours, theirs in zip(made["token_ids"], best[len(tops) :], strict=True)]
-    agreement = sum(same) / len(same)
-    actual = torch.tensor(scores["token_logprobs"][1 : len(tokens)] + made["logprobs"]["token_logprobs"])
-    error = float((actual - expected[range(len(actual)), sequence[1:]]).abs().mean())
-    print(f"\n{path.name}, {len(actual)} positions: same top token {agreement:.1%}, error {error:.2g}")
-    assert agreement >= 0.97
-    assert error <= 0.04
+    await assert_close_to_transformers(path, dequantised(path), "bfloat16", folder, variables=variables)

@@ -1,8 +1,10 @@
 """Finding a GGUF model: local files, the hub, refusals, and --tokenizer."""
 
 import json
+import os
 import shutil
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,8 +13,9 @@ from baton.api.text import Tokenizer
 from baton.core import StartupError
 from baton.launch._download import find_model, name_for_others, spec_at_hand
 from baton.launch._draft import DraftModel
-from baton.launch._fingerprint import fingerprint
+from baton.launch._fingerprint import Stamps, fingerprint
 from baton.launch.specs import find_spec
+from baton.models import gguf
 from baton.settings import Settings
 from tests.gguf_files import contents, source_checkpoint, tokenizer_keys, write_gguf
 from tests.launch.hub import MODEL
@@ -63,6 +66,30 @@ def test_a_file_that_is_replaced_gets_its_new_template_and_defaults(write):
     assert (spec.sampling.temperature, spec.eos_token_ids) == (0.5, {2, 7})
 
 
+def test_a_baton_that_reads_a_vocabulary_otherwise_does_not_take_an_earlier_ones_tokenizer(write, monkeypatch):
+    old, _ = find(path := write())
+    earlier = gguf.tokenizer_files
+    monkeypatch.setattr(gguf, "tokenizer_files", lambda model: earlier(model) | {"tokenizer.json": "New"})
+    assert (find(path)[0] / "tokenizer.json").read_text() == "New" != (old / "tokenizer.json").read_text()
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", gguf.link_name(1)])
+def test_a_folder_that_has_lost_a_file_or_its_contents_is_mended(write, name):
+    folder, _ = found = find(path := write())
+    whole = fingerprint(folder, "float32", None)
+    for damage in lambda file: None, lambda file: file.touch():
+        (folder / name).unlink()
+        damage(folder / name)
+        assert (find(path), fingerprint(folder, "float32", None)) == (found, whole)
+
+
+def test_hosts_that_share_a_cache_and_start_at_once_do_not_disturb_each_other(write):
+    path = write()
+    with ThreadPoolExecutor(4) as pool:
+        stamps = list(pool.map(lambda _: Stamps.of(find(path)[0], reads_weights=True), range(8)))
+    assert stamps == [Stamps.of(find(path)[0], reads_weights=True)] * 8
+
+
 def test_any_part_names_the_whole_model_and_a_missing_or_renamed_one_is_refused(write, tmp_path):
     first = write(parts=3)
     second = first.with_name("model-00002-of-00003.gguf")
@@ -100,6 +127,31 @@ def test_a_damaged_header_is_refused(write, place, data, cause):
     with (path := write()).open("r+b") as file:
         file.seek(place)
         file.write(data)
+    assert cause in refusal(path)
+
+
+@pytest.mark.parametrize(("place", "change"), [(0, -6), (4, 32), (4, -32), (4, 1)])
+def test_a_tensor_whose_type_or_offset_is_damaged_is_refused(write, place, change):
+    data, key = bytearray((path := write()).read_bytes()), b"blk.0.ffn_up.weight"
+    place += data.index(key) + len(key) + 20  # Past its shape. From Q8_0, -6 leads to Q4_0.
+    struct.pack_into("<I", data, place, struct.unpack_from("<I", data, place)[0] + change)
+    path.write_bytes(data)
+    assert "does not start where" in refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        (struct.pack("<QQ", 1 << 20, 0), "65,536 tensors"),
+        (struct.pack("<QQ", 0, 1 << 20), "65,536 tensors"),
+        (struct.pack("<QQQIIQ", 0, 1, 0, 9, 0, 1 << 26), "4,194,304 values"),
+        (struct.pack("<QQQIIQ", 0, 1, 0, 9, 8, 1 << 23), "4,194,304 values"),
+        (struct.pack("<QQQ", 0, 1, 1 << 27), "128 MiB"),
+    ],
+)
+def test_a_header_that_is_over_a_limit_is_refused_before_it_is_read(tmp_path, header, cause):
+    (path := tmp_path / "huge.gguf").write_bytes(b"GGUF\3\0\0\0" + header)
+    os.truncate(path, 1 << 28)
     assert cause in refusal(path)
 
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import xxhash
-
 from baton.core import StartupError
 
 _MAGIC = b"GGUF"
 _AGAIN = "Download it again."
 _MOST_HEADER_BYTES = 1 << 27  # Eight times the largest vocabulary's.
+_MOST_VALUES = 1 << 22  # In all its arrays. Three times the largest vocabulary's.
+_MOST_NAMES = 1 << 16
 _PIECE_BYTES = 1 << 22
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -57,7 +57,6 @@ class Gguf(NamedTuple):
     name: str
     metadata: dict[str, Any]
     entries: dict[str, Entry]
-    digest: str  # Of the headers.
 
     @classmethod
     def read(cls, parts: Iterable[Part]) -> Self:
@@ -73,7 +72,7 @@ class Gguf(NamedTuple):
         entries = {key: entry for own in each for key, entry in own.entries.items()}
         if others and len(entries) != first.metadata.get("split.tensors.count"):
             raise StartupError(f"{first.name} and the parts after it are not of one model. Download them again.")
-        return cls(first.name, first.metadata, entries, "".join(own.digest for own in each))
+        return cls(first.name, first.metadata, entries)
 
     @property
     def architecture(self) -> str:
@@ -117,16 +116,19 @@ def linked_files(folder: Path) -> Sequence[Path]:
 class _Cursor:
     def __init__(self, part: Part) -> None:
         self._part = part
-        self.data = bytearray()
+        self._data = bytearray()
+        self._values = 0
         self.at = 0
 
     def take(self, size: int) -> bytearray:
         start, self.at = self.at, self.at + size
-        if self.at > len(self.data):
+        if self.at > (held := len(self._data)):
             self.expect(0)
-            wanted = min(max(self.at, len(self.data) + _PIECE_BYTES), self._part.size)
-            self.data += self._part.read(len(self.data), wanted - len(self.data))
-        return self.data[start : self.at]
+            wanted = min(max(self.at, held + _PIECE_BYTES), self._part.size)
+            self._data += self._part.read(held, wanted - held)
+            if len(self._data) != wanted:
+                raise ValueError("its size changed while it was read")
+        return self._data[start : self.at]
 
     def expect(self, size: int) -> None:
         if self.at + size > self._part.size:
@@ -138,8 +140,7 @@ class _Cursor:
         return int.from_bytes(self.take(size), "little")
 
     def count(self) -> int:
-        """Of things that have 8 bytes or more each."""
-        self.expect(8 * (count := self.whole(8)))
+        self.expect(count := self.whole(8))
         return count
 
     def text(self) -> str:
@@ -154,9 +155,11 @@ class _Cursor:
     def value(self) -> Any:
         if (kind := self.whole(4)) != _ARRAY:
             return self.text() if kind == _STRING else self.numbers(kind, 1)[0]
-        if (kind := self.whole(4)) == _STRING:
-            return [self.text() for _ in range(self.count())]
-        return self.numbers(kind, self.whole(8))
+        kind, count = self.whole(4), self.count()
+        self._values += count
+        if self._values > _MOST_VALUES:
+            raise ValueError(f"its header is over the limit of {_MOST_VALUES:,} values")
+        return [self.text() for _ in range(count)] if kind == _STRING else self.numbers(kind, count)
 
 
 def _read_part(part: Part) -> Gguf:
@@ -168,6 +171,8 @@ def _read_part(part: Part) -> Gguf:
             kind = f"of GGUF version {version}" if version < 1 << 24 else "big-endian"
             raise StartupError(f"{part.path} is {kind}. Use a little-endian file of version 2 or 3.")
         tensor_count, key_count = cursor.count(), cursor.count()
+        if max(tensor_count, key_count) > _MOST_NAMES:
+            raise ValueError(f"its header is over the limit of {_MOST_NAMES:,} tensors or keys")
         metadata = {cursor.text(): cursor.value() for _ in range(key_count)}
         listed = {cursor.text(): _read_entry(cursor, part) for _ in range(tensor_count)}
         if not all(type(value) is int for key, value in metadata.items() if key.startswith("split.")):
@@ -177,11 +182,22 @@ def _read_part(part: Part) -> Gguf:
         first = cursor.at + -cursor.at % alignment
         # Ollama writes an empty tensor for what a model lacks.
         entries = {key: each._replace(start=first + each.start) for key, each in listed.items() if all(each.shape)}
+        _check_places(entries, first, alignment)
         if (end := max((entry.start + entry.size for entry in entries.values()), default=0)) > part.size:
             raise ValueError(f"it has {part.size:,} of its {end:,} bytes")
     except (ValueError, struct.error) as error:
         raise StartupError(f"{part.path} is truncated or damaged: {error}. {_AGAIN}") from error
-    return Gguf(str(part.path), metadata, entries, xxhash.xxh3_128_hexdigest(cursor.data[: cursor.at]))
+    return Gguf(str(part.path), metadata, entries)
+
+
+def _check_places(entries: dict[str, Entry], start: int, alignment: int) -> None:
+    """There is no checksum, but a damaged offset or type leaves a gap or an overlap."""
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].start):
+        if entry.start != start:
+            raise ValueError(f"the tensor {key:.100} does not start where the one before it ends")
+        if not entry.size:  # Of an unknown type, which is refused by name.
+            return
+        start += entry.size + -entry.size % alignment
 
 
 def _read_entry(cursor: _Cursor, part: Part) -> Entry:
