@@ -46,7 +46,9 @@ class HostAdapters(NamedTuple):
                 adapters.append(Adapter(name, store.add(_find(source)), source))
             except StartupError as error:
                 raise StartupError(f"The adapter {name} of --lora-modules cannot be used. {error}") from error
-        terms = model, store.max_rank, sorted((each.name, each.digest) for each in adapters)
+        # Not the whole fingerprint, so that what was loaded outlasts a change of precision or of tokenizer.
+        base = model.weights, model.commit, model.config
+        terms = base, store.max_rank, sorted((each.name, each.digest) for each in adapters)
         identity = xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(terms))
         return cls(store, Catalogue(id=identity, version=1, adapters=tuple(adapters)))
 

@@ -95,9 +95,14 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, ...]], max_rank: 
 
 
 def check_values(pairs: Mapping[str, LoraPair]) -> None:
-    """Training that diverged leaves values with which every logit would be NaN."""
-    import numpy as np  # Late, since most controllers never need it.
+    """Refuse a file that would crash an engine, and the values that training leaves when it diverges."""
+    import numpy as np  # Late, since most controllers never need these.
+    from safetensors import SafetensorError, safe_open
 
+    try:
+        safe_open(next(iter(pairs.values())).a.path, "numpy")  # The engines' reader, which is stricter than ours.
+    except SafetensorError as error:
+        raise StartupError(f"Its {WEIGHTS_FILE} is damaged: {error!s:.200}. Save it again.") from error
     for tensor in (tensor for pair in pairs.values() for tensor in (pair.a, pair.b)):
         size, exponent = _EXPONENTS[tensor.dtype]
         words = np.fromfile(tensor.path, f"<u{size}", tensor.size // size, offset=tensor.start)

@@ -27,6 +27,13 @@ class AdapterSlots:
     def relieve(self, victims: list[Sequence]) -> None:
         self._users -= Counter([each.request.adapter for each in victims])
 
+    def to_free(self, sequence: Sequence, victims: list[Sequence]) -> str | None:
+        """If it lacks a slot: of the adapters that only `victims` use, that whose first user comes last among them."""
+        if self.has_place(sequence):
+            return None
+        counts = Counter([each.request.adapter for each in victims])
+        return next((each for each in reversed(counts) if counts[each] == self._users[each]), None)
+
 
 class Gate:
     """What a node has not yet promised, for the length of one pass over its queue."""

@@ -90,6 +90,8 @@ class Scheduler:
         (at_best := ledger.gate()).relieve(victims)
         if ledger.may_admit(at_best, head):
             victims.sort(key=_ORDER)
+            if (slots := ledger.gate().adapters) and (adapter := slots.to_free(head, victims)):
+                victims.sort(key=lambda each: each.request.adapter == adapter)
             while victims and not ledger.may_admit(ledger.gate(), head):
                 self._preempt(victims.pop())
 

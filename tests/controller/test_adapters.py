@@ -27,11 +27,11 @@ def folders(tiny_model, tmp_path_factory):
 
 @pytest.fixture
 def host_of(tiny_model, tmp_path):
-    def make(*modules, joins=None, **changes):
+    def make(*modules, joins=None, model=FINGERPRINT, **changes):
         settings = Settings(**{"enable_lora": True, "max_lora_rank": MAX_RANK, "lora_modules": modules} | changes)
         (scratch := tmp_path / uuid.uuid4().hex).mkdir()
         kind = HostAdapters.of_joined if joins else HostAdapters.of_head
-        return kind(settings, ModelSpec.read(tiny_model), scratch, joins or FINGERPRINT)
+        return kind(settings, ModelSpec.read(tiny_model), scratch, joins or model)
 
     return make
 
@@ -139,6 +139,14 @@ def test_heads_pair_only_if_their_adapters_have_the_same_names_and_contents(host
     a, b = f"a={folders['whole']}", f"b={folders['scaled']}"
     others = host_of(a), host_of(a, f"b={folders['patterned']}"), host_of(a, f"c={folders['scaled']}")
     assert host_of(a, b).first.id == host_of(b, a).first.id not in [each.first.id for each in others]
+
+
+def test_loaded_adapters_outlast_a_change_of_precision_or_tokenizer_but_not_of_weights(host_of):
+    def is_kept(field):
+        return host_of(model=msgspec.structs.replace(FINGERPRINT, **{field: "other"})).first.id == host_of().first.id
+
+    assert all(map(is_kept, ["dtype", "tokenizer", "chat_template", "generation_config"]))
+    assert not any(map(is_kept, ["weights", "config", "commit"]))
 
 
 def test_a_start_with_adapters_that_cannot_be_served_is_refused(host_of, folders):

@@ -110,6 +110,13 @@ def test_a_file_that_is_truncated_or_missing_is_refused(adapter, refused):
     refused(adapter, f"has no {WEIGHTS}")
 
 
+def test_a_file_that_no_engine_could_open_is_refused(adapter, refused):
+    whole = (adapter / WEIGHTS).read_bytes()
+    for damaged in whole + bytes(8), whole.replace(b'"pt"', b"1234", 1), whole.replace(b":[0,", b":[4,", 1):
+        (adapter / WEIGHTS).write_bytes(damaged)
+        refused(adapter, "damaged")
+
+
 @pytest.mark.parametrize("shape", [{"hidden_size": 32}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}])
 def test_an_adapter_for_another_base_is_refused(adapter, refused, tmp_path, shape):
     refused(adapter, "for another base model", tiny_checkpoint(tmp_path / "other", **shape))

@@ -28,3 +28,12 @@ def test_an_urgent_request_takes_the_slot_of_a_less_urgent_one():
     urgent = sim.send(prompt(3, 1), 2, adapter="b", at=0.1, on_end=ended.append)
     sim.run()
     assert (ended, sim.nodes["decode-0"].core.scheduler.preemptions) == ([urgent, slow], 1)
+
+
+def test_a_slot_is_freed_by_preempting_only_the_requests_of_one_adapter():
+    sim = Sim(**LORA, max_loras=2, prefill=0, scheduling_policy="priority")
+    for index, adapter in enumerate(["a", "b", "", "a", ""]):
+        sim.send(prompt(3, index), 40, adapter=adapter, priority=1, at=index * 1e-4)
+    sim.send(prompt(3, 5), 2, adapter="c", at=0.1)
+    sim.run()
+    assert sim.nodes["decode-0"].core.scheduler.preemptions == 1
