@@ -1,5 +1,6 @@
 """Role switching and autoscaling against fixed shapes, in the simulator. One seed gives one result on any machine."""
 
+import gc
 import math
 import os
 import random
@@ -85,7 +86,7 @@ def autoscaling() -> None:
     samples = [[each for each in traffic if 0 <= each[0] - at < _SAMPLE_S] for at in range(0, int(traffic[-1][0]), 30)]
     first = _smallest(samples[0], "the start", 2)
     sized = _smallest(max(samples, key=len), "the peak", 2 * sum(first))
-    result = _run(_LARGE, traffic, *first, autoscale=f"1:{2 * sum(sized)}", role_switching=True)
+    result = _run(_LARGE, traffic, *first, autoscale="1:16", role_switching=True)
     print(
         f"Autoscaling meets the targets for {result.share:.1%}, on {result.node_hours:.2f} node-hours: "
         f"{result.node_hours / (sum(sized) * result.hours):.1%} of those of {sum(sized)} nodes"
@@ -131,7 +132,9 @@ def _run(bench: _Bench, traffic: Traffic, prefill: int, decode: int, **flags: An
     cluster = Testbed.calculate(find_gpu(bench.gpu), spec=spec).cluster(settings, seed=0)
     replay = Replay(cluster, [row for _, row in traffic], [due_s for due_s, _ in traffic])
     leader = SimulatedLeader(cluster, settings, traffic[-1][0], _STARTUP_S) if flags else None
+    gc.disable()  # It would spend much of the run on passes over the rows.
     replay.run()
+    gc.enable()
     for time_s, decision in leader.decisions if leader else ():
         print(f"At {time_s:.0f} s: {decision.reason}")
     targets_ms = {name: 1000 * limit_s for name, limit_s in settings.targets_s.items()}

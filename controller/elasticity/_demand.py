@@ -145,14 +145,14 @@ class Meter:
         )
 
     def growth(self, window_s: float) -> float:
-        """The share by which requests have lately risen in each second, or 0 if chance could explain it."""
+        """The share by which requests have lately risen or fallen in each second, or 0 if chance could explain it."""
         middle = self._start(window_s, self._history[-1])
         late, early = self._history[-1].since(middle), middle.since(self._start(window_s, middle))
         if min(late.prompts, early.prompts) < _LEAST_PROMPTS or early.time_s < window_s:
             return 0.0
         rise = 1 - (early.prompts / early.time_s) / (late.prompts / late.time_s)
         chance = (1 / late.prompts + 1 / early.prompts) ** 0.5
-        return rise / ((late.time_s + early.time_s) / 2) if rise > 2 * chance else 0.0
+        return rise / ((late.time_s + early.time_s) / 2) if abs(rise) > 2 * chance else 0.0
 
     def _start(self, window_s: float, end: _Totals, least_prompts: int = _LEAST_PROMPTS) -> _Totals:
         for start in reversed(self._history):

@@ -18,8 +18,8 @@ from controller.elasticity._sizing import Shape, Sizing
 PLAN_EVERY_S = 1.0
 STARTUP_S = 60.0  # What a new node is taken to need, until one has been timed.
 
-_SWITCH_WINDOW_S, _SCALE_WINDOW_S, _TREND_WINDOW_S = 3.0, 30.0, 60.0
-_SWITCH_PATIENCE_S = 1.0  # Another shape must have been better for this long.
+_SWITCH_WINDOW_S, _SCALE_WINDOW_S = 2.0, 30.0
+_TREND_WINDOWS_S = 60.0, 110.0  # A steep rise shows sooner in the first, and a gentle one only in the second.
 _SWITCH_REST_S = 3.0  # By then a host has begun the last switch, and the measurement is all of the time since.
 _WORTH_SWITCHING = 0.6  # Under this load, any shape will do.
 _CLEARLY = 1.1  # A smaller difference is within the error of a measurement.
@@ -96,7 +96,9 @@ class Planner:
         asked = view.asked
         # Nodes that are asked for now must suit the traffic when they come. The measurement is itself a little old.
         ahead_s = self._startup_s + _SCALE_WINDOW_S
-        demand = demand.times(1 + min(1, self._meter.growth(_TREND_WINDOW_S) * ahead_s))
+        trends = [each for each in map(self._meter.growth, _TREND_WINDOWS_S) if each]
+        growth = max(trends, default=0)
+        demand = demand.times(1 + min(1, max(0, growth) * ahead_s))
         anything = Shape(self._most, self._most)
         least = floor if self._switches else asked
         need = self._fewest(demand, drained, least, anything)
@@ -109,7 +111,8 @@ class Planner:
             self._needs.clear()
             return self._grow(view, demand, drained, total, now)
         most = anything if self._switches else asked
-        total = max(self._least, min(self._fewest(demand.times(_CLEARLY), drained, floor, most), self._most))
+        spare = 1 if growth < 0 else _CLEARLY  # Traffic that is falling makes its own room.
+        total = max(self._least, min(self._fewest(demand.times(spare), drained, floor, most), self._most))
         if total <= self._too_few:
             warily = self._fewest(demand.times(_WARILY), drained, floor, most)
             total = max(total, min(warily, self._too_few + 1))
@@ -153,7 +156,7 @@ class Planner:
         asked, sizing, serving = view.asked, self._sizing, _less(view.asked, absent)
         demand = self._meter.demand(_SWITCH_WINDOW_S, in_time=False) if self._switches else usual
         # A queue is its own evidence. Every second of waiting for more would take several to catch up on.
-        if is_urgent := self._switches and sizing.is_backed_up(demand, serving.prefill):
+        if self._switches and sizing.is_backed_up(demand, serving.prefill):
             demand = self._meter.demand(PLAN_EVERY_S / 2, in_time=False, least_prompts=1)
         better = []
         if now - self._decided_s >= _SWITCH_REST_S and not sizing.fits(demand.times(1 / _WORTH_SWITCHING), serving):
@@ -161,17 +164,14 @@ class Planner:
             splits = [_less(each, absent) for each in splits]
             splits = [each for each in splits if _may_follow(sizing, demand, serving, each)]
             better = sizing.carrying(_CLEARLY, demand, serving, splits)
-        if is_urgent:
-            better = [each for each in better if each.prefill > serving.prefill]
-        elif better:  # A few seconds of traffic are believed only if they are far from suiting the shape.
+        if better:  # A few seconds of traffic are believed only if they are far from suiting the shape.
             by_far = sizing.carrying(_BY_FAR, demand, serving, better)
             better = by_far or sizing.carrying(_CLEARLY, usual, serving, better)
         if not better:
             self._lopsided_s = None
             return None
         self._lopsided_s = now if self._lopsided_s is None else self._lopsided_s
-        patience_s = _SWITCH_PATIENCE_S if self._switches else max(_CALM_S, self._startup_s)
-        if now - self._lopsided_s < patience_s and not is_urgent:
+        if not self._switches and now - self._lopsided_s < max(_CALM_S, self._startup_s):
             return None
         better.sort(key=lambda shape: sizing.load(demand, shape))
         shapes = [Shape(each.prefill + absent.prefill, each.decode + absent.decode) for each in better]

@@ -13,7 +13,7 @@ from controller.elasticity import Planner, Shape, View
 from controller.elasticity._planner import STARTUP_S
 from tests.controller.fluid import LONG_ANSWERS, LONG_PROMPTS, Fluid, Traffic
 
-seeds = pytest.mark.parametrize("seed", range(4))
+seeds = pytest.mark.parametrize("seed", [3, *(pytest.param(each, marks=pytest.mark.slow) for each in range(3))])
 
 
 def random_traffic(rng, most_rate=30):

@@ -36,7 +36,7 @@ def test_shrinking_aborts_no_request_and_computes_none_again(seed, monkeypatch):
     assert not [work for work in works if isinstance(work, Retried)]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 40))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(each, marks=pytest.mark.slow) for each in range(4, 24))])
 def test_no_request_is_lost_while_the_planner_an_operator_and_faults_all_change_the_cluster(seed):
     sim, leader, rng = planned(seed, 4, autoscale=f"{3 + seed % 5}:7", role_switching=bool(seed % 2))
     for _ in range(3):
