@@ -33,8 +33,9 @@ def rank_sizes(model: Decoder, quantisation: Quantisation, shard: Shard) -> Kind
     """More than the whole model's, where a rank has only parts of groups. That is estimated from the config's forms."""
 
     def added(kind: str, weight: Weight) -> Size:
-        if form := quantisation.forms._asdict().get(kind):
-            piece, side = weight.pieces[0], -2 if weight.transposed else -1
+        piece, side = weight.pieces[0], -2 if weight.transposed else -1
+        cuts_inputs = len(piece.part) == len(piece.shape)  # A convolution is cut only by its channels.
+        if cuts_inputs and (form := quantisation.forms._asdict().get(kind)):
             inputs = piece.shape[side]
             if len(own := range(inputs)[cast(slice, piece.part[side])]) < inputs:
                 return Size(*map(sub, form.size_of_part(own, inputs, quantisation.act_order), form.size))

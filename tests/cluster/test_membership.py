@@ -63,7 +63,7 @@ def test_a_version_1_record_is_read_and_written_whole():
     assert (node.id, node.capacity, node.fingerprint) == ("decode-2", 65536, Fingerprint("w", "t", "float32", 1))
     added = {"tensor_parallel_size": 1, "follower_pids": [], "kv_transport": "grpc"}
     added["fingerprint"] = VERSION_1["fingerprint"] | dict.fromkeys(
-        ["chat_template", "generation_config", "config", "commit"], ""
+        ["chat_template", "generation_config", "config", "commit", "generation", "adapters"], ""
     )
     assert msgspec.msgpack.decode(registry.encode(node)[1]) == stored | {"record": VERSION_1 | added}
 

@@ -24,7 +24,8 @@ def test_they_spread_over_pools_that_differ_by_a_block():
     chats = [chat(sim, 20, name) for name in range(8)]
     sim.run()
     assert sim.served("decode") == [2, 2, 2, 2]
-    assert sorted(len(each.tokens[0]) for each in chats) == [141] * 6 + [157] * 2
+    # Each ends where a pool does. One that is about to be preempted may move to the larger pool.
+    assert {len(each.tokens[0]) for each in chats} == {141, 157}
 
 
 def test_they_survive_the_loss_of_the_largest_pool_for_good():

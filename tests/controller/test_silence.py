@@ -17,8 +17,8 @@ STEP = Costs(step_s=0.1)
 
 @pytest.fixture
 def moves(monkeypatch):
-    causes, move = [], ControllerCore._move
-    monkeypatch.setattr(ControllerCore, "_move", lambda *args: causes.append(args[2]) or move(*args))
+    causes, move = [], ControllerCore._redispatch
+    monkeypatch.setattr(ControllerCore, "_redispatch", lambda *args: causes.append(args[2]) or move(*args))
     return causes
 
 

@@ -4,7 +4,7 @@ import gc
 import secrets
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
 import psutil
@@ -25,7 +25,10 @@ class Ranks:
         self._threads = ThreadPoolExecutor(size)
         meeting = str(folder / secrets.token_hex(4))
         shards = [Shard(rank, size, meeting, timeout_s=timeout_s) for rank in range(size)]
-        self.engines = list(self._threads.map(lambda shard: make_engine(folder, shard=shard, **settings), shards))
+        loads = [self._threads.submit(make_engine, folder, shard=shard, **settings) for shard in shards]
+        for load in as_completed(loads):  # A rank that fails is heard of, though the others wait for it.
+            load.result()
+        self.engines = [load.result() for load in loads]
         self.cache = self.engines[0].cache
 
     def run(self, slices):

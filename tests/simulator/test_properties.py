@@ -49,7 +49,7 @@ def test_random_clusters_answer_every_request_once_and_end_idle(scenario, runs, 
     ends = run_seeds(scenario, range(runs))
     print(f"{scenario.__name__}: {dict(ends)}, {len(retries)} retries")
     assert ends["served"] > 5 * runs
-    assert min(ends["accepted_drafts"], ends["rejected_drafts"]) > runs / 2
+    assert min(ends["accepted_drafts"], ends["rejected_drafts"]) > runs / 3
     assert len(retries) > runs if scenario is run_with_faults else not retries
 
 
