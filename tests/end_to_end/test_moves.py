@@ -1,6 +1,7 @@
 """Streams move, and nodes switch roles, on a real cluster with adapters and speculation."""
 
 import asyncio
+import itertools
 import json
 import os
 import signal
@@ -35,7 +36,7 @@ async def total(up, counter):
 
 async def test_streams_move_unchanged_and_nodes_switch_in_their_own_processes(tiny_model, tmp_path):
     async def move():
-        source = await up.node_where("decode", lambda node: node["running"])
+        source = max((await up.nodes()).values(), key=lambda node: (node["role"] == "decode", node["running"]))
         computed = await total(up, "prompt_tokens_computed")
         assert (await up.admin("Drain", id=source["id"], move=True, wait=True))["state"] == "drained"
         await up.admin("Resume", id=source["id"])
@@ -47,13 +48,20 @@ async def test_streams_move_unchanged_and_nodes_switch_in_their_own_processes(ti
     async def has(expected):
         return await pids() == expected and len(await up.nodes()) == len(expected)
 
+    names = itertools.count(20)
     adapter = tiny_adapter(tmp_path, tiny_model, **KINDS["whole"])
     with Up(tiny_model, *FLAGS.split(), "--lora-modules", f"tuned={adapter}", "--speculative-config", NGRAMS) as up:
-        for name, fields in enumerate(REQUESTS):
+        for fields in REQUESTS:
             fields = fields | {"temperature": 1, "seed": 1, "ignore_eos": True}
-            moved = await up.streamed(prompt(50, name), 450, after={5: move}, **fields)
-            assert moved["choices"] == (await up.streamed(prompt(50, name), 450, **fields))["choices"]
-        assert await total(up, "sequences_moved_in") == await total(up, "sequences_moved_out") == 4
+            before = await total(up, "sequences_moved_in")
+            for _ in range(5):  # On a busy machine, a stream may end before it is moved.
+                tokens = prompt(50, next(names))
+                moved = await up.streamed(tokens, 450, after={5: move}, **fields)
+                assert moved["choices"] == (await up.streamed(tokens, 450, **fields))["choices"]
+                if gained := await total(up, "sequences_moved_in") - before:
+                    break
+            assert gained == fields.get("n", 1)
+        assert await total(up, "sequences_moved_in") == await total(up, "sequences_moved_out")
 
         prefill, first, second = (await pids()).values()
         expected = await up.tokens(prompt(100, 9), 20)

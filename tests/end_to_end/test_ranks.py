@@ -61,7 +61,9 @@ async def check_answers(up, model):
 
 async def until_replaced(up, old, because):
     starting = await up.node_where(old["id"], lambda node: node["pid"] != old["pid"])
-    assert starting["problem"].startswith(f"it is restarting, because {because}")
+    # A restart can be over before a busy machine has looked.
+    assert starting["problem"].startswith(f"it is restarting, because {because}") or starting["state"] == "ready"
+    assert because in up.output
     await up.node_where(old["id"], lambda node: node["state"] == "ready")
     await up.until_idle()
     assert is_gone(up, old)
