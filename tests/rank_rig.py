@@ -4,6 +4,7 @@ import asyncio
 import struct
 import tempfile
 import threading
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -28,11 +29,12 @@ class RankEngine:
         self.cache = self
         self.heads = {head: MarkedEngine(config, VOCAB_SIZE) for head in shard.kv_heads(HEADS)}
         self.shape = replace(shape_of(config), heads=len(self.heads))
-        self.bytes_read = 0
+        self.bytes_read = self.step_s = 0
         self._peers, self._barrier = peers, barrier
         peers[shard.rank] = self
 
     def run(self, slices, on_layer):
+        time.sleep(self.step_s)
         *others, last = self.heads.values()
         samples = [*(engine.run(slices) for engine in others), last.run(slices, on_layer)]
         self.seen = [[engine.marks(piece.blocks, piece.stop) for piece in slices] for engine in self.heads.values()]

@@ -99,13 +99,14 @@ def test_on_a_gguf_file_whose_heads_are_interleaved_an_adapter_equals_peft(tmp_p
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_equals_peft_on_all_its_modules_whole_and_in_ranks(family, tmp_path_factory, tmp_path):
     folder = family_checkpoint(tmp_path_factory, family)
-    modules = (name.removeprefix("model.").removesuffix(".weight") for name in store_of(tmp_path, folder)[0].shapes)
+    weights = set(store_of(tmp_path, folder)[0].shapes)
     if "mlp_only_layers" in FAMILIES[family]:  # peft takes the name of any MLP's projection for that of the experts'.
-        modules = (name for name in modules if ".mlp." not in name)
+        weights = {name for name in weights if ".mlp." not in name}
+    modules = (name.removeprefix("model.").removesuffix(".weight") for name in weights)
     targets = rf"(?!.*(vision|audio)).*\.({'|'.join(modules)})"
     adapter = tiny_adapter(tmp_path / "adapter", folder, r=4, target_modules=targets)
     store, digests = store_of(tmp_path, folder, adapter)
-    assert store.read(*digests).keys() == store.shapes.keys()
+    assert store.read(*digests).keys() == weights
     expected = pefts_logprobs(folder, [None, adapter])
     for engine in adapting(folder, store, state_slots=2), Ranks(folder, 2, adapters=store, state_slots=2):
         torch.testing.assert_close(logprobs_together(engine, ["", *digests]), expected, atol=1e-4, rtol=0)

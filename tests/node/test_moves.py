@@ -15,7 +15,8 @@ LONG = 400
 
 
 async def stream_on_decode_0(rig, send, nodes):
-    """Start a request on decode-0, and return once it decodes there."""
+    """Start a request on decode-0, and return once it decodes there, slowly enough to be moved."""
+    rig.engines["decode-0"][0].step_s = 0.02
     nodes["decode-1"].core.drain(moves=False)
     await rig.node_where("decode-1", lambda node: node["state"] == "drained")
     task = asyncio.create_task(send())
@@ -87,6 +88,7 @@ async def test_a_node_that_is_switching_refuses_a_drain_that_it_would_undo(etcd,
         switching = asyncio.create_task(node.switch(0))
         with pytest.raises(BatonError, match="decode-0 takes no orders now: it is switching roles"):
             await rig.admin("Drain", id="decode-0")
+        rig.engines["decode-0"][0].step_s = 0
         await asyncio.gather(task, switching)
         await rig.node_where("prefill-0", lambda node: node["state"] == "ready")
         assert (await rig.admin("Drain", id="prefill-0"))["state"] == "drained"
