@@ -186,14 +186,17 @@ class Sim:
     def run(self, *, errors_allowed=False, after_event=None):
         """Run until nothing is left to happen, and check the end state."""
 
+        pools = set()
+
         def after():
             assert self.clock.now < 10_000, "the cluster never settles"
+            # Not at the end, since a node that has switched roles has its former pool only until it restarts.
+            pools.update(node.record.capacity for node in self.nodes.values() if node.record.role == "decode")
             self._check_invariants()
             if after_event:
                 after_event()
 
         self.clock.run(after)
-        pools = {node.record.capacity for node in self.all_nodes if node.record.role == "decode"}
         for client in self.clients:
             client.check(pools, self._vocabulary)
             assert errors_allowed or client.error is None, client.error
