@@ -42,7 +42,7 @@ class _Stream:
 
 
 async def run(flags: list[str]) -> None:
-    async with baton_up("--prefill=1", "--decode=2", *flags) as cluster:
+    async with baton_up("--prefill=1", "--decode=2", "--no-enable-log-requests", *flags) as cluster:
         print(f"{'Context':>7} {'Request':>10} {'Longest gap':>12} {'Median gap':>11} {'Drain':>7} {'KV moved':>9}")
         for context, name, fields in _CASES:
             print(f"{context:7} {name:>10} {await _move(cluster, context, fields)}")
