@@ -238,8 +238,7 @@ async def test_the_planners_decisions_are_shown_newest_first_and_as_text(rig, br
     decisions = PlannerDecision(0, 1, 2, "Growing"), PlannerDecision(60, 2, 1, MARKUP)
     record = PlannerRecord(leader="controller-0", prefill=2, decode=1, notes=("No room.",), decisions=decisions)
     await browser.open(rig.url)
-    async with rig.registry.etcd.connect() as client:
-        await client.put(*rig.registry.encode(record))
+    rig.server.controller.planned = record
     await browser.sees("#wanted", "controller-0 wants 2 prefill, 1 decode")
     assert await browser.text("#planner-notes") == "No room."
     assert re.search(f"{re.escape(MARKUP)}.*Growing", await browser.text("#decisions"), re.DOTALL)

@@ -15,7 +15,7 @@ from tests.tokenizer import byte_tokenizer
 
 
 def tokenizer(metadata):
-    text = tokenizer_files(Gguf("model", metadata, {}, ""))["tokenizer.json"]
+    text = tokenizer_files(Gguf("model", metadata, {}))["tokenizer.json"]
     assert LLTokenizer(text, slices=[]).vocab_size  # Or it would be served without grammars.
     return Tokenizer.from_str(text)
 
@@ -95,7 +95,7 @@ def test_sentencepiece_joins_by_score_keeps_added_tokens_whole_and_falls_back_to
 
 
 def test_named_templates_are_kept():
-    model = Gguf("model", tokenizer_keys() | {"tokenizer.chat_template.tool_use": "Tools"}, {}, "")
+    model = Gguf("model", tokenizer_keys() | {"tokenizer.chat_template.tool_use": "Tools"}, {})
     templates = json.loads(tokenizer_files(model)["tokenizer_config.json"])["chat_template"]
     assert [each["name"] for each in templates] == ["default", "tool_use"]
 
@@ -103,4 +103,4 @@ def test_named_templates_are_kept():
 @pytest.mark.parametrize(("architecture", "ends"), [("phi3", [0, 1]), ("gpt-oss", [0, 2])])
 def test_end_tokens_are_known_by_name_but_the_end_of_a_thought_is_none(architecture, ends):
     keys = own(tokens=["eos", "<|end|>", "<|call|>"], eos_token_id=0) | {"general.architecture": architecture}
-    assert generation_config_of(Gguf("model", keys, {}, ""))["eos_token_id"] == ends
+    assert generation_config_of(Gguf("model", keys, {}))["eos_token_id"] == ends
