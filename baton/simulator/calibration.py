@@ -195,7 +195,8 @@ class Calibration:
         timings = await self._batch(streams, prompt_len)
         start_s = max(timing.token_times_s[:2][-1] for timing in timings)
         stop_s = min(timing.token_times_s[-1] for timing in timings)
-        if len(gaps_s := _gaps_s(timings, start_s, stop_s)) < len(timings) * _STEADY_STEPS // 4:
+        gaps_s = _gaps_s(timings, start_s, stop_s)
+        if len(gaps_s) < len(timings) * _STEADY_STEPS // 4 or not any(gaps_s):
             return None
         middle_s = (start_s + stop_s) / 2
         context = round(mean(each.input_tokens + sum(t < middle_s for t in each.token_times_s) for each in timings))
@@ -211,7 +212,8 @@ class Calibration:
         ratio = sum(map(_first_token_s, crowded)) / sum(map(_first_token_s, alone))
         start_s, stop_s = crowded[0].due_s, crowded[-1].token_times_s[0]
         before, during = _gaps_s(streams, -math.inf, start_s), _gaps_s(streams, start_s, stop_s)
-        gap_ratio = mean(during) / median(before) if before and during else ratio
+        usual_s = median(before or [0])  # Tokens that were read together, after a stall, have no gaps.
+        gap_ratio = mean(during) / usual_s if usual_s and during else ratio
         others = self.prefill_nodes + self.decode_nodes - 1
         return max(0.0, ratio - 1) * others / self.decode_nodes, max(0.0, gap_ratio - 1) * others
 

@@ -2,6 +2,7 @@ import asyncio
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -38,6 +39,20 @@ def test_slow_spells_in_two_rounds_of_five_change_nothing():
     calm = [each._replace(what=str(number)) for number, each in enumerate(observed(TRUE))]
     slow = [each._replace(seconds=each.seconds * (1 + number % 3)) for number, each in enumerate(calm)]
     assert typical([*slow, *calm, *calm, *slow, *calm]) == calm
+
+
+async def test_tokens_that_were_read_all_at_once_time_nothing():
+    class Stalled(Calibration):
+        async def _stream(self, prompt_len, tokens, on_text=None):
+            return Timing(2, prompt_len, [3])
+
+        async def _batch(self, streams, prompt_len, then=()):
+            stream = Timing(0, prompt_len, [1] * 30 + [2.5, 3] * bool(then))
+            return [stream] * streams + [Timing(2, tokens, [4]) for tokens in then]
+
+    calibration = Stalled(SimpleNamespace(max_model_len=None), 1, 1, 512, print)
+    assert await calibration._decode_step(2, 8) is None
+    assert await calibration._crowding() == (1, 1)
 
 
 def test_the_fit_makes_no_cost_negative():
