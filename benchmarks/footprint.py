@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from statistics import median
 
 from baton.core import BatonError
+from baton.launch.specs import find_folder
 from baton.models import ModelSpec
 from baton.stress.client import connect
 from benchmarks.cluster import Cluster, baton_up
-from benchmarks.process import model_folder
 from benchmarks.serving import checked, listed, random_prompt
 
 _SETTLE_S, _IDLE_S = 5, 20
@@ -31,7 +31,7 @@ async def run(rounds: int, flags: Sequence[str]) -> None:
             before_s = cluster.processor_s()
             await asyncio.sleep(_IDLE_S)
             figures["Idle, % of a core"].append(100 * (cluster.processor_s() - before_s) / _IDLE_S)
-            weight_bytes = 2 * ModelSpec.read(model_folder(client.model)).parameter_count
+            weight_bytes = 2 * ModelSpec.read(find_folder(client.model)).parameter_count
             figures["Memory beyond one 16-bit copy of the weights, GiB"].append(
                 (cluster.memory() - weight_bytes) / 2**30
             )

@@ -8,7 +8,6 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from baton.core import BatonError
-from baton.launch.specs import find_folder
 
 
 def fetch_model(name: str) -> Path:
@@ -16,11 +15,6 @@ def fetch_model(name: str) -> Path:
         return Path(snapshot_download(name, allow_patterns=["config.json", "tokenizer.json", "model*.safetensors*"]))
     except OSError as error:
         raise BatonError(f"{name} cannot be fetched: {error}") from error
-
-
-def model_folder(model: str) -> Path:
-    """`model` is as `baton up` takes it."""
-    return find_folder(model)
 
 
 def peak_bytes() -> int:

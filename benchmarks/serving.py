@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from statistics import mean, median
 
 from baton.core import BatonError
+from baton.launch.specs import find_folder
 from baton.models import ModelSpec
 from baton.stress import Timing, summarise
 from baton.stress.client import WORDS, Client, connect
 from benchmarks.cluster import baton_up
 from benchmarks.limit import Limit
-from benchmarks.process import model_folder
 
 _BATCH_IN, _BATCH_OUT = 512, 64
 _SOLO_IN, _SOLO_OUT = 1000, 128
@@ -114,7 +114,7 @@ async def run(peers: Sequence[str], rounds: int, flags: Sequence[str], workloads
     for _ in range(rounds):
         # Baton is down in the others' turns, since even idle it would take a little of their cores.
         async with baton_up(*flags) as cluster:
-            spec = ModelSpec.read(model_folder(await measure("Baton", cluster.url)))
+            spec = ModelSpec.read(find_folder(await measure("Baton", cluster.url)))
             kernel = (await cluster.nodes())[0].kernel
         limit = Limit.measure()
         if "batch" in workloads:
