@@ -6,16 +6,16 @@ from functools import partial
 import pytest
 import torch
 
-from baton.core import ROLES, Request, Sampling, Shard
+from baton.core import ROLES, Shard
 from baton.models import ModelSpec
 from baton.settings import Settings
 from baton.simulator import Costs, SimulatedCluster
-from baton.simulator._controller import Call
 from decode_node import ExpectKV
 from kv_transfer import StateSource, write_frame
 from kv_transfer._states import state_lanes
 from tests.checkpoints import reference_logits
 from tests.engine.driving import make_engine, piece, random_tokens, scattered_tables
+from tests.engine.serving import serve_forks
 from tests.engine.test_sharding import Ranks
 from tests.engine.test_unlike_layers import ATTEMPT, hand_off
 from tests.families import RECURRENT_FAMILIES, family_checkpoint
@@ -59,14 +59,7 @@ def test_the_logprobs_of_forks_equal_transformers_after_each_event(tmp_path_fact
         return make_engine(folder, **{key: getattr(config, key) for key in ("block_size", "num_blocks", "state_slots")})
 
     def serve(tokens):
-        outputs = []
-        cluster.submit(Call(Request(tokens, 30, Sampling(wants_logprob=True)), 2, on_output=outputs.append))
-        cluster.clock.run()
-        for choice in range(2):
-            made, actual = zip(*((each.token, each.logprob) for each in outputs if each.choice == choice), strict=True)
-            expected = reference_logits(folder, [*tokens, *made]).log_softmax(1)[len(tokens) - 1 : -1]
-            assert actual == pytest.approx(expected[range(30), made].tolist(), abs=1e-4)
-        return outputs[0].cached_tokens, list(made)
+        return serve_forks(cluster, folder, tokens)
 
     sizes = {"num_blocks": 32 if event == "preemption" else 64, "block_size": 4, "prefill_chunk_size": 20}
     settings = Settings(decode=2, local_prefill="auto" if event == "answer hit" else "never", **sizes)

@@ -10,16 +10,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.core import AttemptId, Request, Sampling, Shard, StartupError
+from baton.core import AttemptId, Shard, StartupError
 from baton.models import ModelSpec
 from baton.settings import Settings
 from baton.simulator import Costs, SimulatedCluster
-from baton.simulator._controller import Call
 from kv_transfer import Endpoint, Landing, sent_heads, write_frame
 from kv_transfer._frames import Piece, Source
 from kv_transfer._lanes import lanes
 from tests.checkpoints import reference_logits, tiny_checkpoint
 from tests.engine.driving import make_engine, piece, random_tokens, scattered_tables
+from tests.engine.serving import serve_forks
 from tests.engine.test_sharding import Ranks
 from tests.families import FAMILIES, assert_logprobs_equal_transformers, family_checkpoint, logprobs_in_steps
 from tests.quantised_checkpoints import FORMATS, quantise
@@ -89,14 +89,7 @@ def test_the_logprobs_of_forks_equal_transformers_after_each_event(tmp_path_fact
         )
 
     def serve(tokens):
-        outputs = []
-        cluster.submit(Call(Request(tokens, 30, Sampling(wants_logprob=True)), 2, on_output=outputs.append))
-        cluster.clock.run()
-        for choice in range(2):
-            made, actual = zip(*((each.token, each.logprob) for each in outputs if each.choice == choice), strict=True)
-            expected = reference_logits(folder, [*tokens, *made]).log_softmax(1)[len(tokens) - 1 : -1]
-            assert actual == pytest.approx(expected[range(30), made].tolist(), abs=1e-4)
-        return outputs[0].cached_tokens
+        return serve_forks(cluster, folder, tokens)[0]
 
     sizes = {"num_blocks": 28 if event == "preemption" else 64, "block_size": 4, "prefill_chunk_size": 16}
     settings = Settings(decode=2, local_prefill="never", **sizes)
