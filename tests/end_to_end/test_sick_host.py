@@ -1,7 +1,6 @@
 """A host's log, disk and Ray fail it. The tests share one cluster, and the last one stops it."""
 
 import asyncio
-import contextlib
 import os
 import shutil
 import signal
@@ -67,22 +66,26 @@ async def test_a_node_is_replaced_and_requests_are_served_while_no_one_reads_the
 
 
 async def test_with_a_full_temporary_folder_restarts_back_off_status_says_why_and_room_ends_the_wait(up):
-    async def problem():
-        """etcd dies of it too, and a node can start in the moment when etcd's files are deleted."""
-        with pytest.raises(OSError, match="No space"), (up.temporary / "filler").open("ab") as filler:
-            filler.write(bytes(200 << 20))
-        node = (await up.nodes()).get("decode-0", {})
-        if node.get("state") == "ready":
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(node["pid"], signal.SIGKILL)
-        said = "the temporary folder /mnt is full. After"
-        # Status can know the cause only if etcd lived to hear it. Otherwise it names etcd.
-        return said in up.output and (said in node.get("problem", "") or (await up.admin("Status"))["etcd_problems"])
+    async def says_why():
+        """Status can know the cause only if etcd lived to hear it. Otherwise it names etcd."""
+        problem = (await up.nodes()).get("decode-0", {}).get("problem", "")
+        return cause in problem or (await up.admin("Status"))["etcd_problems"]
 
+    cause, filler = "the temporary folder /mnt is full. After", up.temporary / "filler"
+    filler.mkdir()
+    # etcd may die of it too. Its data is then deleted and its log emptied, and neither may make room for a node.
+    (log,) = up.temporary.glob("baton-*/etcd.log")
+    os.truncate(log, 0)
+    for path in filter(Path.is_file, log.with_name("etcd").rglob("*")):
+        (filler / path.name).hardlink_to(path)
     try:
-        await until(problem)
+        with pytest.raises(OSError, match="No space"):
+            (filler / "zeros").write_bytes(bytes(200 << 20))
+        await kill_node(up)
+        up.wait_for(cause)
+        await until(says_why)
     finally:
-        (up.temporary / "filler").unlink()
+        shutil.rmtree(filler)
     await up.node_where("decode-0", lambda node: node["state"] == "ready")
     assert await serves(up)
     assert "afresh" not in up.output
