@@ -2,26 +2,11 @@
 
 from baton.core._errors import BatonError, RequestError, RestartNeeded, StartupError, too_long
 from baton.core._graph_rule import GraphRule, power_of_two
+from baton.core._kv import DeviceBytes, KVBytes, KVDtype, KVShape, KVStore, OtherHeads, Window
 from baton.core._request import AttemptId, FinishReason, Request, never_fits
 from baton.core._roles import KINDS, ROLES, Kind, Role, member_id, other_role, why_sizes_bar_a_switch
 from baton.core._state import StateShape, StateStore
-from baton.core._step import (
-    DeviceBytes,
-    Grammar,
-    Guide,
-    GuideMaker,
-    KVBytes,
-    KVDtype,
-    KVShape,
-    KVStore,
-    OnLayer,
-    OtherHeads,
-    Sample,
-    Sampling,
-    Slice,
-    StepRunner,
-    Window,
-)
+from baton.core._step import Grammar, Guide, GuideMaker, OnLayer, Sample, Sampling, Slice, StepRunner
 from baton.core._tensor_parallel import MOST_RANKS, Shard
 
 __all__ = [

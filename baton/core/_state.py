@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from baton.core._step import KVBytes
+    from baton.core._kv import KVBytes
 
 
 @dataclass(frozen=True, slots=True)
