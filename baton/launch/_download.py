@@ -21,7 +21,7 @@ from baton.models import HEAD, ModelSpec, as_stored, check_index, weight_files
 _SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]
 
-_Vet = Callable[[Path, ModelSpec], object]
+Vet = Callable[[Path, ModelSpec], object]
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def find_model(
     revision: str | None,
     *,
     needs_weights: bool,
-    vet: _Vet = lambda *_: None,
+    vet: Vet = lambda *_: None,
     commit: str | None = None,
     for_chat: bool = True,
     tokenizer: str | None = None,

@@ -190,6 +190,10 @@ class Settings(SchedulingSettings, HostSettings):
         return sources
 
     @property
+    def reads_weights(self) -> bool:
+        return bool(self.prefill or self.decode) and self.load_format != "dummy"
+
+    @property
     def dummy_seed(self) -> int | None:
         return (self.seed or 0) if self.load_format == "dummy" else None
 
@@ -240,4 +244,7 @@ def flag(field_name: str) -> str:
 def choices_of(kind: type[BaseModel], field_name: str) -> tuple[str, ...]:
     """The words that a setting may be, or none if it is free."""
     annotation = kind.model_fields[field_name].annotation
+    match get_args(annotation):
+        case (optional, nothing) if nothing is type(None):
+            annotation = optional
     return get_args(annotation) if get_origin(annotation) is Literal else ()

@@ -60,6 +60,11 @@ def test_a_version_1_file_means_the_same_however_it_was_saved(load, content):
     assert load(content) == EXPECTED
 
 
+def test_a_setting_that_may_be_left_out_takes_its_choices_in_any_letter_case_too(load):
+    assert load("quantization: AWQ-Marlin").quantization == "awq_marlin"
+    assert load("decode: 1", {"quantization": "INT8"}).quantization == "int8"
+
+
 def test_a_flag_beats_a_variable_which_beats_the_file(load):
     content = "prefill: 1\ndecode: 1\nport: 1\ndecode-set: {num-blocks: 1, block-size: 1, max-num-seqs: 1}"
     variables = {"BATON_PREFILL": "2", "BATON_DECODE": "2", "BATON_DECODE_SET": "num-blocks=2,block-size=2"}

@@ -12,9 +12,11 @@ from baton.core import StartupError
 from baton.launch._background import in_background
 from baton.launch._join_config import VERSION, JoinConfig
 from baton.launch.etcd import HostRollout, _host_rollout, running_commit
-from baton.launch.host import _follow_head
+from baton.launch.host import _follow_head, prepare_host
 from baton.launch.host._follow_head import HeadFollower, wait_for_head
+from baton.models import ModelSpec
 from baton.protocol import RolloutRecord, head_pb2
+from baton.settings import Settings
 from tests.client import until
 from tests.records import FINGERPRINT
 
@@ -162,3 +164,19 @@ async def test_a_new_head_finds_the_commit_that_the_hosts_serve_unless_it_asks_f
     with host(registry, "a", OLD, source="acme/tiny@", commit="first"):
         assert await until(lambda: running_commit(registry, "acme/tiny@")) == "first"
         assert running_commit(registry, "acme/tiny@v2") is None
+
+
+async def test_a_host_prepares_for_a_change_with_the_commit_that_the_cluster_serves(etcd, tiny_model, monkeypatch):
+    asked = []
+
+    def find_model(*_, commit, **__):
+        asked.append(commit)
+        return tiny_model, ModelSpec.read(tiny_model)
+
+    monkeypatch.setattr("baton.launch.host._head.find_model", find_model)
+    registry = Registry(etcd.client, "prepare")
+    settings = Settings(model="acme/tiny", etcd=etcd.client.endpoints[0], cluster_name="prepare")
+    with host(registry, "a", OLD, source="acme/tiny@", commit="first"):
+        await until(lambda: running_commit(registry, "acme/tiny@"))
+        await asyncio.to_thread(prepare_host, settings)
+    assert asked == ["first"]

@@ -10,12 +10,21 @@ from pathlib import Path
 
 from msgspec import structs
 
-from baton.cluster import Network, Registry, read_tls, saved_or_new_token, token_path, with_https_files, with_key_file
+from baton.cluster import (
+    Network,
+    Registry,
+    Tls,
+    read_tls,
+    saved_or_new_token,
+    token_path,
+    with_https_files,
+    with_key_file,
+)
 from baton.core import ROLES, Role, StartupError
 from baton.launch._adapters import HostAdapters, check_adapters
 from baton.launch._address import check_ports, checked_address, ip_of, is_loopback, own_address
 from baton.launch._background import in_background
-from baton.launch._download import find_model, is_local, name_for_others, spec_at_hand
+from baton.launch._download import Vet, find_model, is_local, name_for_others, spec_at_hand
 from baton.launch._draft import DraftModel, draft_spec_at_hand, vet_with_draft, with_draft_folder
 from baton.launch._fingerprint import Stamps, fingerprint, precision
 from baton.launch._join_config import JoinConfig
@@ -28,6 +37,7 @@ from baton.launch.host._ready_file import ReadyFile
 from baton.launch.host._run import host_rollout, model_source, run_host
 from baton.launch.planning import check_devices, plan_host
 from baton.launch.ssh import CHANGING
+from baton.models import ModelSpec
 from baton.settings import Settings
 
 _MAX_TEMPLATE_BYTES = 1 << 20
@@ -53,25 +63,11 @@ def run_head(
     settings = with_https_files(with_key_file(settings))
     network = _make_network(settings)
     check_ports(settings, network)
-    registry = None
-    if settings.etcd:
-        registry = Registry(users_etcd(settings.etcd, network.tls), settings.cluster_name, network.token)
+    if registry := _users_registry(settings, network.tls, network.token):
         check_name_is_free(registry)
     template = settings.chat_template and _read_template(settings.chat_template)
     planned = partial(plan_host, settings, machine=inspect_machine(settings), on_loopback=is_loopback(network.address))
-    needs_weights = bool(settings.prefill or settings.decode) and settings.load_format != "dummy"
-    vet = partial(vet_with_draft, settings, planned)
-    # A head that is replaced, and has an empty cache, must not move the cluster to whatever the hub has now.
-    commit = running_commit(registry, model_source(settings)) if registry else None
-    folder, spec = find_model(
-        settings.model,
-        settings.revision,
-        needs_weights=needs_weights,
-        vet=vet,
-        commit=commit,
-        tokenizer=settings.tokenizer,
-    )
-    draft = DraftModel.find(settings, needs_weights=needs_weights, model=folder)
+    folder, spec, draft = _fetch(settings, registry, partial(vet_with_draft, settings, planned))
     announce(shaped := planned(spec, draft=draft and draft.spec), network.address)
     settings, plan = with_draft_folder(shaped.settings, draft), shaped.plan
     decided = {
@@ -83,8 +79,8 @@ def run_head(
     }
     settings = settings.model_copy(update=decided)
     commit = None if is_local(settings.model) else folder.name
-    stamps = Stamps.of(folder, reads_weights=needs_weights)
-    own = fingerprint(folder, precision(plan.dtype, settings), settings.dummy_seed, reads_weights=needs_weights)
+    stamps, dtype = Stamps.of(folder, reads_weights=settings.reads_weights), precision(plan.dtype, settings)
+    own = fingerprint(folder, dtype, settings.dummy_seed, reads_weights=settings.reads_weights)
     if commit and not own.weights:
         own = structs.replace(own, commit=commit)
     with scratch_folder(signals) as scratch:
@@ -136,13 +132,9 @@ def run_head(
 
 def prepare_host(settings: Settings) -> str:
     """Fetch the model, and do the checks that need neither the ports nor the memory, which a running host holds."""
-    read_tls(settings)
+    tls = read_tls(settings)
     with_https_files(with_key_file(settings))
-    needs_weights = bool(settings.prefill or settings.decode) and settings.load_format != "dummy"
-    folder, spec = find_model(
-        settings.model, settings.revision, needs_weights=needs_weights, tokenizer=settings.tokenizer
-    )
-    DraftModel.find(settings, needs_weights=needs_weights, model=folder)
+    _, spec, _ = _fetch(settings, _users_registry(settings, tls, settings.cluster_token))
     check_adapters(settings, spec)
     return "Prepared for the change."
 
@@ -162,6 +154,26 @@ def check_host(settings: Settings) -> str:
     return (
         f"Checked. Memory: {machine.memory_bytes / 2**30:.0f} GiB. {'GPUs' if on_gpu else 'Cores'}: {devices}.{sharing}"
     )
+
+
+def _users_registry(settings: Settings, tls: Tls | None, token: str | None) -> Registry | None:
+    return Registry(users_etcd(settings.etcd, tls), settings.cluster_name, token) if settings.etcd else None
+
+
+def _fetch(
+    settings: Settings, registry: Registry | None, vet: Vet = lambda *_: None
+) -> tuple[Path, ModelSpec, DraftModel | None]:
+    # A head that is replaced, and has an empty cache, must not move the cluster to whatever the hub has now.
+    commit = running_commit(registry, model_source(settings)) if registry else None
+    folder, spec = find_model(
+        settings.model,
+        settings.revision,
+        needs_weights=settings.reads_weights,
+        vet=vet,
+        commit=commit,
+        tokenizer=settings.tokenizer,
+    )
+    return folder, spec, DraftModel.find(settings, needs_weights=settings.reads_weights, model=folder)
 
 
 def _make_network(settings: Settings) -> Network:

@@ -139,8 +139,7 @@ def _settings(join_config: JoinConfig, own: JoinSettings, address: str) -> Setti
 
 def _find_model(join_config: JoinConfig, settings: Settings, machine: Machine) -> _Model:
     """Fetch the head's model, and check that it is the same and fits. This is safe while the host serves another."""
-    has_nodes = bool(settings.prefill or settings.decode)
-    needs_weights = has_nodes and settings.load_format != "dummy"
+    has_nodes, needs_weights = bool(settings.prefill or settings.decode), settings.reads_weights
     planned = partial(plan_host, settings, machine=machine)
     # An older snapshot may stand in for the head's commit only if the head's weights can be compared with it.
     revision = (has_nodes and join_config.fingerprint.commit) or settings.revision
