@@ -151,25 +151,23 @@ class ModelSpec(Decoder):
 
     @cached_property
     def parameter_count(self) -> int:
-        return self._count_parameters(all_experts=True)
+        return sum(self.weight_counts)
 
     @property
     def active_parameter_count(self) -> int:
         """Less the experts that one token does not use, and the table of the layers' inputs, which it only looks up."""
-        return self._count_parameters(all_experts=False)
 
-    def _count_parameters(self, all_experts: bool) -> int:
         def size(tree: object) -> int:
             return sum(math.prod(weight.shape) for weight in weights_in(tree))
 
         def layer_size(layer: LayerSpec) -> int:
             weights, routing = layer_weights(self, self.layers.index(layer), Shard()), layer.mlp.routing
-            used = slice(routing.active if routing and not all_experts else None)
+            used = slice(routing.active if routing else None)
             return size(weights._replace(gate_up=weights.gate_up[used], down=weights.down[used]))
 
         layers = sum(count * layer_size(layer) for layer, count in Counter(self.layers).items())
         own = model_weights(self, Shard())
-        return size(own if all_experts else own._replace(layer_inputs=own.layer_inputs[1:])) + layers
+        return size(own._replace(layer_inputs=own.layer_inputs[1:])) + layers
 
 
 def _narrowed(layer: LayerSpec, shard: Shard) -> LayerSpec:
