@@ -107,7 +107,13 @@ def choose_log_format(name: Literal["text", "json"]) -> None:
 def start_member_log(stream: TextIO) -> None:
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Json())
+    handler.addFilter(_is_news)
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback if a client hangs up just as its call ends, as a hand-off's sender does on its answer."""
+    return not (record.exc_info and "SendStatusFromServerOperation" in str(record.exc_info[1]))
 
 
 def read_entry(line: str) -> Entry:

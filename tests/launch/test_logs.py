@@ -34,6 +34,18 @@ finish_output()
 """
 
 
+def test_a_members_log_leaves_out_grpcs_traceback_for_a_client_that_hung_up_as_its_call_ended():
+    script = """\
+import logging, sys
+from baton.launch.logs import start_member_log
+start_member_log(sys.stdout)
+for operation in "SendStatusFromServerOperation", "SendMessageOperation":
+    logging.getLogger("grpc").error(operation, exc_info=RuntimeError(f'Failed "execute_batch": (<{operation}>,)'))
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert [json.loads(line)["message"].split()[0] for line in printed.splitlines()] == ["SendMessageOperation"]
+
+
 def run(log_format):
     return subprocess.run([sys.executable, "-c", SCRIPT, log_format], capture_output=True, text=True, check=True)
 
