@@ -15,7 +15,7 @@ from baton.cluster import Network
 from baton.core import AttemptId, KVStore, Shard
 from baton.protocol import transfer_pb2 as pb
 from baton.tasks import Tasks
-from kv_transfer._frames import Piece, Sent, Source, Tail
+from kv_transfer._frames import Piece, Sent, Source, Tail, frame_bytes
 from kv_transfer._lanes import Endpoint, lanes
 from kv_transfer._states import StateSource, state_lanes
 from kv_transfer.link import _wire
@@ -23,7 +23,8 @@ from kv_transfer.link._channels import Channels
 from kv_transfer.link._progress import StepProgress
 from kv_transfer.link._transport import Packer, Read, Transport
 
-_PARTS = 8  # A step's KV leaves in up to so many parts. More would cost more than the last one's wait.
+# A step's KV leaves in parts. Each takes both nodes' time, so finer ones would cost more than the last one's wait.
+_MOST_PARTS, _LEAST_PART_MIB = 8, 1
 _ONLY_RANK = Shard()
 
 _Outbox = asyncio.Queue[Callable[[], Awaitable[None]]]
@@ -160,8 +161,10 @@ class Sender:
     async def _send_layers(self, lane: _Lane, source: Source, tokens: range, progress: StepProgress) -> None:
         """Each turn takes all the layers that are ready, so frames grow larger as the link falls behind."""
         shape, start = self._store.shape, 0
+        lane_bytes = len(tokens) * shape.token_bytes * len(lane.heads) // shape.heads
+        parts = max(1, min(_MOST_PARTS, lane_bytes // frame_bytes(_LEAST_PART_MIB)))
         while start < shape.layers:
-            await progress.reach(min(shape.layers, start - (-shape.layers // _PARTS)))
+            await progress.reach(min(shape.layers, start - (-shape.layers // parts)))
             stop = int(min(shape.layers, progress.layers))
             for piece in source.pieces(Piece(tokens, range(start, stop), lane.heads), self._transport.frame_bytes):
                 await self._send_frame(lane, source.attempt, partial(source.read, piece), piece.nbytes(shape))
