@@ -101,6 +101,8 @@ class SimulatedController(Host):
                 if call := self.calls.get(request_id):
                     self.end(call, error)
             case SendCommand(node_id, command):
+                if command.HasField("dispatch"):
+                    self._links[node_id].peer.host.interrupt(self._world.costs["decode"].dispatch_s)
                 self._outboxes[node_id].add(command)
                 self._write(node_id)
             case OpenStream(record):

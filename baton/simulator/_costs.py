@@ -35,6 +35,8 @@ class Costs:
     state_tokens: int = 0  # On the link, that state is as large as the KV of so many tokens.
     # The share of `step_s` that crowding leaves alone. Losing a borrowed core slows arithmetic more than reading.
     uncrowded_share: float = 0.0
+    dispatch_s: float = 0.0  # What a request takes from the steps of each node that it goes to, as on one host.
+    handoff_s: float = 0.0  # What sending a step's KV for one prompt takes from the steps of each of the two nodes.
 
     def split(self, size: int, peer_size: int = 1) -> "Costs":
         """The costs of a node of `size` ranks, which hands off to nodes of `peer_size`. Each rank has its own link."""

@@ -49,7 +49,9 @@ class Link:
 
     def send_kv(self, work: SendKV) -> None:
         attempt, blocks, tokens, tail, is_computed, slot = work
-        incarnation = self.transfers[attempt][1]
+        end, incarnation = self.transfers[attempt]
+        for host in self._host, end.peer.host:
+            host.interrupt(self._costs.handoff_s)
         frames = read_frames(self._store, blocks, tokens, attempt, incarnation, tail=tail)
         if slot is not None and self._store.states:
             frames = chain(frames, StateSource(self._store.states, slot, tokens.stop, attempt, incarnation).frames())

@@ -22,6 +22,9 @@ class Host(Process):
     def broke(self, end: "End") -> None:
         """The stream has ended, and not because this host closed it."""
 
+    def interrupt(self, seconds: float) -> None:
+        """Take this long from its running step, if it has steps."""
+
 
 @dataclass(eq=False)
 class End:

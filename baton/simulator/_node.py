@@ -64,6 +64,7 @@ class SimulatedNode(Host):
         self._network = world.network
         self._controllers: dict[str, End] = {}
         self._busy = False  # A step is running, or is about to be looked for.
+        self._interrupted_s = 0.0
         self._samples: list[list[Sample]] | None = None  # Of the running step, if it may not be run again.
 
     def received(self, end: End, message: Any) -> None:
@@ -97,6 +98,10 @@ class SimulatedNode(Host):
     def stop(self) -> None:
         self.alive = False
         self._network.drop_host(self)
+
+    def interrupt(self, seconds: float) -> None:
+        """An idle node has the time to spare."""
+        self._interrupted_s += seconds * self._busy
 
     def after_event(self) -> None:
         self._flush()
@@ -196,8 +201,14 @@ class SimulatedNode(Host):
         def start(left: int) -> float:
             part_s = share * (whole_s + (crowded_s and crowded_s * self._others_busy())) / parts
             self.busy_s += part_s
-            self.after(part_s, partial(start, left - 1) if left > 1 else then)
+            self.after(part_s, partial(start, left - 1) if left > 1 else finish)
             return part_s
+
+        def finish() -> None:
+            if not (lost_s := self._interrupted_s):
+                return then()
+            self.busy_s, self._interrupted_s = self.busy_s + lost_s, 0.0
+            return self.after(lost_s, then)
 
         return parts * start(parts)
 

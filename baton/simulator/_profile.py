@@ -21,8 +21,9 @@ _MOST = {
     "expert_share": 1,
     "uncrowded_share": 1,
 }
+_OF_RANKS = "all_reduce_s", "all_reduce_token_s", "kv_heads"
 # A profile may lack these, and means 0 by that.
-_OPTIONAL_COSTS = (*_MOST, "all_reduce_s", "all_reduce_token_s", "kv_heads", "experts_s", "state_s")
+_OPTIONAL_COSTS = (*_MOST, *_OF_RANKS, "experts_s", "state_s", "dispatch_s", "handoff_s")
 _REQUIRED_FIELDS = "model", "device", "costs"
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,7 +12,8 @@ from baton.cli._calibrate import _sizes, calibrate
 from baton.cli._simulate import simulate
 from baton.core import BatonError
 from baton.simulator import Costs, Profile, bare_slice, load_profile, prompt_steps, save_profile
-from baton.simulator.calibration import Calibration, Observation, doubts, fit, typical
+from baton.simulator._fit import Observation, doubts, fit, typical
+from baton.simulator.calibration import Calibration
 from baton.stress import Timing
 from baton.stress.client import Client
 from baton.v1 import admin_pb2
@@ -43,16 +45,36 @@ def test_slow_spells_in_two_rounds_of_five_change_nothing():
 
 async def test_tokens_that_were_read_all_at_once_time_nothing():
     class Stalled(Calibration):
-        async def _stream(self, prompt_len, tokens, on_text=None):
-            return Timing(2, prompt_len, [3])
+        is_crowded = False
 
-        async def _batch(self, streams, prompt_len, then=()):
-            stream = Timing(0, prompt_len, [1] * 30 + [2.5, 3] * bool(then))
-            return [stream] * streams + [Timing(2, tokens, [4]) for tokens in then]
+        async def _stream(self, prompt_len, tokens, on_text=None):
+            return Timing(2, prompt_len, [4 if self.is_crowded else 3])
+
+        @contextlib.asynccontextmanager
+        async def _streaming(self, streams, prompt_len):
+            self.is_crowded = True
+            yield [Timing(0, prompt_len, [1] * 30 + [2.5, 3] * (streams > 2))] * streams
 
     calibration = Stalled(SimpleNamespace(max_model_len=None), 1, 1, 512, print)
-    assert await calibration._decode_step(2, 8) is None
     assert await calibration._crowding() == (1, 1)
+    assert await calibration._decode_step(2, 8) is None
+
+
+async def test_a_hand_offs_cost_is_what_it_adds_to_a_burst_even_on_a_machine_that_is_slowing_down():
+    class Slowing(Calibration):
+        requests = 0
+
+        async def _stream(self, prompt_len, tokens, on_text=None):
+            burst, place = divmod(self.requests, 16)
+            self.requests += 1
+            return Timing(0, prompt_len, [(1 + place) * (0.01 + 0.001 * burst + 0.004 * (tokens > 1))])
+
+        def _streaming(self, streams, prompt_len):
+            return contextlib.nullcontext()
+
+    calibration = Slowing(SimpleNamespace(max_model_len=None), 1, 1, 512, print)
+    assert await calibration._handoff_s(most_streams=32) == pytest.approx(0.004)
+    assert await calibration._handoff_s(most_streams=4) == 0
 
 
 def test_the_fit_makes_no_cost_negative():
@@ -177,17 +199,35 @@ def test_a_poor_fit_and_unsteady_rounds_are_each_doubted():
     assert "Its fit is off" in doubts(calm * 5, replace(TRUE, step_s=1))[0]
 
 
+class Exact(Calibration):
+    async def _stream(self, prompt_len, tokens, on_text=None):
+        assert prompt_len + tokens <= self.pool_tokens
+        first_s = Observation("", prompt_steps(0, prompt_len, 512), 2, 0).predict_s(TRUE)
+        return Timing(0, prompt_len, [first_s])
+
+    @contextlib.asynccontextmanager
+    async def _streaming(self, streams, prompt_len):
+        assert streams * (prompt_len + 30) <= self.pool_tokens
+        step_s = TRUE.of_step([bare_slice(prompt_len + 14, prompt_len + 15)] * streams)
+        yield [Timing(0, prompt_len, [step_s * at for at in range(30)])] * streams
+
+
+async def test_calibration_asks_for_no_more_than_a_small_pool_holds():
+    measured = await Exact(Client(None, "", "m", 8192), 0, 1, 512, lambda *_: None, pool_tokens=256).run()
+    assert (measured.costs.step_s, measured.warnings) == (pytest.approx(TRUE.step_s, rel=0.02), [])
+
+
+async def test_a_profile_is_doubted_if_the_long_streams_never_ran_together():
+    class Apart(Exact):
+        async def _decode_step(self, streams, prompt_len):
+            return await super()._decode_step(streams, prompt_len) if prompt_len < 2048 else None
+
+    measured = await Apart(Client(None, "", "m", 8192), 0, 1, 512, lambda *_: None).run()
+    assert measured.warnings == ["No decode step was timed after prompts of over 256 tokens. Use fewer decode nodes."]
+
+
 @pytest.mark.parametrize(("length", "context", "longest"), [(8192, None, 2048), (1000, None, 500), (8192, 6000, 6000)])
 async def test_calibration_times_long_contexts_and_so_finds_their_cost(length, context, longest):
-    class Exact(Calibration):
-        async def _stream(self, prompt_len, tokens, on_text=None):
-            first_s = Observation("", prompt_steps(0, prompt_len, 512), 4, 0).predict_s(TRUE)
-            return Timing(0, prompt_len, [first_s])
-
-        async def _batch(self, streams, prompt_len, then=()):
-            step_s = TRUE.of_step([bare_slice(prompt_len + 14, prompt_len + 15)] * streams)
-            return [Timing(0, prompt_len, [step_s * at for at in range(30)])] * streams
-
     measured = await Exact(Client(None, "", "m", length), 0, 1, 512, lambda *_: None, context=context).run()
     assert f"A decode step of 4, after prompts of {longest} tokens" in [each.what for each in measured.observations]
     assert measured.costs.decode_context_s == pytest.approx(TRUE.decode_context_s, rel=0.02)
@@ -203,3 +243,23 @@ def test_a_step_is_crowded_only_while_another_node_works(invoke):
     save_profile(Path("profile.json"), Profile("m", "cpu", replace(costs, step_s=1, uncrowded_share=0.75)))
     flags = "--profile profile.json --prefill 0 --decode 2 --num-prompts 2 --random-input-len 100 --random-output-len 1"
     assert invoke(simulate, flags).result["max_ttft_ms"] == pytest.approx(1000 * (0.75 + 2 * 1.25))
+
+
+@pytest.mark.parametrize(
+    ("shape", "ttft_s", "longest_gap_s"), [("--local-prefill never", 1.25, 1.25), ("--prefill 0 --decode 2", 1, 1)]
+)
+def test_a_hand_off_lengthens_the_running_step_of_each_of_its_nodes(invoke, shape, ttft_s, longest_gap_s):
+    costs = Costs(step_s=1, token_s=0, prefill_pair_s=0, decode_context_s=0, transfer_token_s=0, latency_s=0)
+    save_profile(Path("profile.json"), Profile("m", "cpu", replace(costs, handoff_s=0.25)))
+    # The decode node is idle during the first hand-off, and runs the first request's eight steps during the second.
+    result = invoke(simulate, f"--profile profile.json {shape}", "time_s,input_len,output_len\n0,9,9\n3.3,9,2\n").result
+    assert result["mean_ttft_ms"] == pytest.approx(1000 * ttft_s)
+    assert result["duration"] == pytest.approx(ttft_s + 7 + longest_gap_s)
+
+
+def test_a_request_lengthens_the_running_step_of_the_node_that_it_goes_to(invoke):
+    costs = Costs(step_s=1, token_s=0, prefill_pair_s=0, decode_context_s=0, latency_s=0, dispatch_s=0.25)
+    save_profile(Path("profile.json"), Profile("m", "cpu", costs))
+    file = "time_s,input_len,output_len\n0,9,5\n2.5,9,1\n"
+    result = invoke(simulate, "--profile profile.json --prefill 0", file).result
+    assert (result["duration"], result["max_itl_ms"]) == pytest.approx((5.25, 1250))
