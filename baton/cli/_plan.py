@@ -78,10 +78,8 @@ def plan(model: str, **flags: Any) -> None:
     warnings = list(dict.fromkeys(text for each in found for text in testbed.warnings(each.shape.applied_to(settings))))
     if testbed.is_measured and testbed.profile.model != model:
         warnings.append(f"The profile is of {testbed.profile.model}, and holds for {model} only if that is the same.")
-    if testbed.profile.device == "cpu":
-        warnings.append(
-            "On CPUs, a hand-off takes processor time that is not simulated. Unsplit nodes may do far better."
-        )
+    if testbed.profile.device == "cpu" and not testbed.profile.costs.handoff_s:
+        warnings.append("The profile gives a hand-off no processor time, which flatters a split. Calibrate again.")
     shapes = [_entry(each, model, flags, chosen, testbed) for each in found]
     verdict, rows = list(_verdict(found, own_rate, testbed, is_fewest=not flags["devices"])), list(map(_row, found))
     if flags["as_json"]:
@@ -119,9 +117,9 @@ def _entry(found: Planned, model: str, flags: Flags, chosen: dict[str, object], 
     hardware |= {} if testbed.is_measured else {"model": model}
     # NIXL is the default only within one host.
     needs_nixl = shape.prefill and testbed.profile.device == "cuda" and (testbed.link_gb_per_s or 0) > 2 * GRPC_GB_PER_S
-    served = (
-        str(Path(model).parent) if Path(model).name == "config.json" else "MODEL" if Path(model).is_file() else model
-    )
+    served = model
+    if (path := Path(model)).is_file() and path.suffix.lower() != ".gguf":
+        served = str(path.parent) if path.name == "config.json" else "MODEL"
     return shape._asdict() | {
         "devices": shape.devices,
         "max_rate": found.max_rate,
@@ -158,17 +156,17 @@ def _verdict(found: Sequence[Planned], rate: float | None, testbed: Testbed, *, 
     elif rate:
         yield f"The best shape carries {best.max_rate / rate:.0%} of the workload's {rate:.3g} requests a second."
     if not (split and unsplit):
-        yield (
-            "Split: no unsplit shape does as well."
-            if split
-            else "Do not split: no split of these devices does as well."
-        )
+        falls_short = "carries that rate" if is_fewest else "does as well"
+        advice = "Split: no unsplit shape" if split else "Do not split: no split"
+        yield f"{advice} of these devices {falls_short}."
     elif (gain := split.max_rate / unsplit.max_rate) >= _WORTH_SPLITTING:
         yield f"Split: that carries {gain:.2f} times what the best unsplit shape does."
     elif best is split:
         yield f"A split gains only {gain - 1:.0%}, which is within the simulator's error. {unsplit.shape} is simpler."
     else:
         yield f"Do not split: the best split carries {gain:.0%} of what unsplit nodes do."
+    if testbed.is_measured:
+        yield "Add to the command whatever else the measured cluster was started with, such as --quantization."
     if testbed.gpu and best.shape.devices > HOST_GPUS:
         yield f"The command is for one host. On hosts of {HOST_GPUS} GPUs, divide its nodes with `baton launch`."
 

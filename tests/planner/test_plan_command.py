@@ -63,6 +63,17 @@ def test_a_plan_finds_what_a_sweep_of_every_shape_does(planned, invoke):
         assert shape["max_rate"] == pytest.approx(rates[shape["prefill"]], rel=0.11)
 
 
+@pytest.mark.slow
+def test_a_plan_finds_the_best_sizes_too(planned, invoke):
+    best = json.loads(planned(f"--gpu H100 --devices 3 {SMALL} {TARGETS} --json").stdout)["shapes"][0]
+    rates = {}
+    for shape in shapes_within(3, {"prefill": [1, 2], "decode": [1, 2]}):
+        flags = f"--gpu H100 --model . {shlex.join(shape.flags)} {SMALL} {TARGETS} --sweep --request-rate 9"
+        rates[str(shape)] = invoke(simulate, flags).result["sweep"]["max_rate"]
+    assert len(rates) > LISTED + 1
+    assert rates[best["name"]] == pytest.approx(max(rates.values()), rel=0.05)
+
+
 def test_a_plan_has_commands_and_flags_that_run_and_a_report(planned, invoke):
     flags = f"--gpu h100 --devices 2 {SMALL} {TARGETS} --link-rate 25 --no-enable-prefix-caching --json --report r.html"
     whole = json.loads(planned(flags, "config.json").stdout)

@@ -122,6 +122,14 @@ def test_published_configs_are_simulated(invoke, name):
     assert 2 < result["median_itl_ms"] < 8
 
 
+def test_4_bit_weights_shorten_a_step_and_leave_their_room_to_the_pool(invoke):
+    flags = "--gpu L4 --num-prompts 1 --random-input-len 9"
+    plain, coded = (invoke(simulate, f"{flags} {more}").result for more in ("", "--quantization int4"))
+    assert 0.25 < coded["median_itl_ms"] / plain["median_itl_ms"] < 0.35
+    gained_bytes = (coded["usage"][1]["pool_tokens"] - plain["usage"][1]["pool_tokens"]) * 128 * 1024
+    assert gained_bytes == pytest.approx(11.3e9, rel=0.1)
+
+
 def test_8_bit_kv_nearly_doubles_a_pool_and_halves_a_hand_off(invoke):
     saved(LLAMA)
     flags = "--model . --local-prefill never --link-rate 0.5 --num-prompts 1 --random-input-len 30000"
