@@ -31,6 +31,7 @@ from benchmarks import (
     speculation,
     split,
     steps,
+    sustained,
     windows,
 )
 
@@ -150,7 +151,7 @@ def bench(
                 case "plan":
                     asyncio.run(planning.large())
                 case "plan-real":
-                    asyncio.run(planning.against_real())
+                    asyncio.run(sustained.run())
         except BatonError as error:
             sys.exit(f"Error: {error}")
 

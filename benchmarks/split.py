@@ -12,7 +12,7 @@ TRACE = "azure/AzureLLMInferenceTrace_conv.csv"
 _WORKLOAD = "--num-prompts=100 --length-scale=0.25 --goodput ttft:4000 tpot:100"
 _SPEEDS = "0.5", "1.5"  # Of the trace's own: one that two cores can serve, and one that they cannot.
 _RESULTS = Path("build/split")
-PROFILE = Path("build/profile.json")
+_PROFILE = Path("build/profile.json")
 SHAPES = {
     "1+1-never": ["--local-prefill=never"],
     "1+1-auto": [],
@@ -31,17 +31,17 @@ async def run() -> None:
         for name, shape in SHAPES.items():
             async with baton_up("--no-enable-log-requests", *shape) as cluster:
                 if not results:
-                    await calibrate(cluster)
+                    await calibrate(cluster, _PROFILE)
                 for speed in _SPEEDS:
                     paced = *workload, f"--time-scale={speed}"
                     real = "stress", f"--base-url={cluster.url}", "--ignore-eos", *paced
                     results[name, speed, "real"] = await run_baton(*real, keep=_RESULTS / f"{name}-at-{speed}.json")
-                    simulated = "simulate", f"--profile={PROFILE}", *shape, *paced
+                    simulated = "simulate", f"--profile={_PROFILE}", *shape, *paced
                     results[name, speed, "simulated"] = await run_baton(*simulated)
     print(f"\nFor plots: baton report {_RESULTS}/*.json")
 
 
-async def calibrate(cluster: Cluster) -> None:
-    flags = f"--base-url={cluster.url}", f"--address=127.0.0.1:{cluster.admin_port}", f"--output={PROFILE}"
+async def calibrate(cluster: Cluster, profile: Path) -> None:
+    flags = f"--base-url={cluster.url}", f"--address=127.0.0.1:{cluster.admin_port}", f"--output={profile}"
     if await (await asyncio.create_subprocess_exec(BATON, "calibrate", *flags)).wait():
         raise BatonError("`baton calibrate` failed.")
