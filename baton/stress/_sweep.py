@@ -13,7 +13,6 @@ CONFIRM = 10  # How many times as long as the workload the runs are that confirm
 _PRECISION = 1.05
 _MOST_DOUBLINGS = 12
 _MOST_HALVINGS = 5  # Each takes twice as long as the last.
-_MOST_HEADROOM = 8  # A long run that fails at this fraction of the capacity is not overloaded. Slower ones take days.
 _KEPT = "attainment", "request_goodput", "completed", "failed", "p99_ttft_ms", "p99_tpot_ms", "p99_itl_ms"
 
 Result = dict[str, Any]
@@ -117,12 +116,10 @@ class Sweep:
             return None if met else first
         if met:
             return _between(met, missed)
-        if missed < self._served(first) / _MOST_HEADROOM or not self._long[missed]["completed"]:
+        if len(self._long) > _MOST_DOUBLINGS or not self._long[missed]["completed"]:
             return None
-        return float(min(missed / _PRECISION ** (2 ** min(4, len(self._long) - 1)), self._served(missed)))
-
-    def _served(self, rate: float) -> float:
-        return float(rate / (1 + max(0.0, self._long[rate]["queue_growth"])))
+        served = missed / (1 + max(0.0, self._long[missed]["queue_growth"]))
+        return float(min(missed / _PRECISION ** (2 ** min(4, len(self._long) - 1)), served))
 
     def _trial(self, rate: float, workload: Workload) -> Trial:
         return Trial(rate, workload, self._pacing.due_s(workload.rows, rate))

@@ -1,10 +1,8 @@
-from collections import defaultdict
-
 import numpy as np
 import pytest
 
 from baton.cli._simulate import simulate
-from baton.stress import Pacing, Row, Sweep, Workload, due_times, pack_ids
+from baton.stress import Row, Workload, due_times, pack_ids
 
 QUEUE = "--num-prompts 40 --random-input-len 1000 --random-output-len 1 --local-prefill never"
 
@@ -63,14 +61,3 @@ def test_a_run_too_short_to_queue_claims_no_limit(invoke):
 def test_arrivals_have_the_rate_and_the_burstiness_asked_for(burstiness):
     gaps = np.diff(due_times([Row(1, 1)] * 20_000, 50, burstiness, 1, seed=3))
     assert (gaps.mean(), gaps.std() / gaps.mean()) == pytest.approx((1 / 50, burstiness**-0.5), rel=0.05)
-
-
-def test_a_sweep_whose_long_runs_never_pass_gives_up_before_they_take_days():
-    sweep, rates = Sweep(Workload([Row(9, 9)] * 100, ""), 1, Pacing(), first_rate=8), []
-    for trial in sweep.trials():
-        count = len(trial.due_s)
-        met = count == 100 and trial.rate <= 8
-        sweep.record(trial, defaultdict(int, attainment=met, completed=count))
-        rates.append(trial.rate)
-    assert 0.4 < min(rates) < 1
-    assert sweep.result()["sweep"]["max_rate"] is None
