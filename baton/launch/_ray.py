@@ -127,9 +127,11 @@ class Ray:
                 wait([self.ask(sys.modules["ray"].shutdown)], _SHUTDOWN_TIMEOUT_S)
 
 
-@contextlib.contextmanager
-def connected_to_ray(folder: Path, settings: Settings) -> Iterator[Ray]:
-    """This changes the process's environment and directory for good. Resolve the user's paths before it."""
+def prepare_for_ray(folder: Path, settings: Settings) -> None:
+    """This changes the process's environment and directory for good. Resolve the user's paths before it.
+
+    No connection may be opening meanwhile: gRPC's threads then read variables, and can crash if one is being added.
+    """
     assert "ray" not in sys.modules, "Ray was imported before its environment was set"
     home = folder / "home"
     home.mkdir()
@@ -138,10 +140,16 @@ def connected_to_ray(folder: Path, settings: Settings) -> Iterator[Ray]:
     for name in [name for name in os.environ if name.startswith("BATON_")]:
         del os.environ[name]  # Some are secrets, and Ray's processes have no use for any.
     os.environ.update(_FOR_THIS_PROCESS)
+    if not settings.ray_address:
+        _set_variables(home)
+
+
+@contextlib.contextmanager
+def connected_to_ray(folder: Path, settings: Settings) -> Iterator[Ray]:
+    """After `prepare_for_ray`."""
     if settings.ray_address:
         _connect(cluster := Ray(None), settings.ray_address, settings.cluster_name)
     else:
-        _set_variables(home)
         forks = ForkServer(folder, ["baton.launch.supervision", *["baton.engine"] * bool(settings.ranks)])
         _start(folder, forks, settings.cluster_name)
         cluster = Ray(folder / "session_latest")

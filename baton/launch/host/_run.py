@@ -15,7 +15,7 @@ from baton.core import ROLES, BatonError, RestartNeeded, StartupError
 from baton.launch._adapters import keeping_adapters
 from baton.launch._background import in_background
 from baton.launch._member_factory import MemberFactory
-from baton.launch._ray import connected_to_ray
+from baton.launch._ray import connected_to_ray, prepare_for_ray
 from baton.launch._signals import StopSignals
 from baton.launch.etcd import HostRegistration, HostRollout
 from baton.launch.host._ready_file import ReadyFile
@@ -79,6 +79,7 @@ def run_host(
         fingerprint=factory.own_fingerprint,
     )
     admins = [host_port(address, settings.ports(index)[1]) for index in range(settings.controllers)]
+    prepare_for_ray(scratch, settings)
     with (
         rollout,
         keeping_adapters(factory.adapters, factory.registry, factory.network),
